@@ -1,0 +1,1 @@
+"""kzoo: attention models and pretraining recipes for Keras 3 and TensorFlow."""
