@@ -1,0 +1,114 @@
+"""Learns word pieces from word counts, by merging the most frequent pair of neighbours again and again.
+
+All arithmetic is on integers and every tie has a fixed winner, so the same counts always give the same pieces.
+"""
+
+import heapq
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+
+CONTINUATION = "##"
+MAX_PIECE_BYTES = 255  # the most that the WordPiece op's model can hold
+
+_GAP = -1  # in place of a piece: between two words, or where a piece was merged into the one before it
+
+Pair = tuple[int, int]
+
+
+def learn_pieces(word_counts: Mapping[str, int], size: int) -> list[str]:
+    """At most `size` pieces: single characters, the most frequent first, then merged pieces in the order learned."""
+    alphabet = _alphabet(word_counts)
+    if len(alphabet) >= size:
+        return alphabet[:size]
+    ids = {piece: id for id, piece in enumerate(alphabet)}
+    pieces = alphabet
+    words = _Words(word_counts, ids)
+    for left, right in words.most_frequent_pairs():
+        piece = pieces[left] + pieces[right].removeprefix(CONTINUATION)
+        if len(piece.encode()) > MAX_PIECE_BYTES:
+            continue
+        if piece not in ids:
+            ids[piece] = len(pieces)
+            pieces.append(piece)
+        if len(pieces) == size:
+            break
+        words.merge(left, right, ids[piece])
+    return pieces
+
+
+def _alphabet(word_counts: Mapping[str, int]) -> list[str]:
+    """Every character as the start of a word and, if it was seen inside one, as a continuation."""
+    counts: Counter[str] = Counter()
+    inner: set[str] = set()
+    for word, count in word_counts.items():
+        inner.update(word[1:])
+        for character in word:
+            counts[character] += count
+    alphabet = []
+    for character in sorted(counts, key=lambda character: (-counts[character], character)):
+        alphabet += [character, CONTINUATION + character] if character in inner else [character]
+    return alphabet
+
+
+class _Words:
+    """The words' pieces as one linked list, indexed by pair, so that a merge visits only the places it changes."""
+
+    def __init__(self, word_counts: Mapping[str, int], ids: Mapping[str, int]) -> None:
+        self.pieces = array("i", [_GAP])
+        self.weights = [0]  # at each place, the count of its word
+        for word, count in word_counts.items():
+            self.pieces.extend([ids[word[0]], *[ids[CONTINUATION + character] for character in word[1:]], _GAP])
+            self.weights += [count] * (len(word) + 1)
+        self.before = array("i", range(-1, len(self.pieces) - 1))
+        self.after = array("i", range(1, len(self.pieces) + 1))
+
+        # Where each pair starts. Merges leave stale places behind, which `_live_places` skips.
+        self.places: dict[Pair, array[int]] = {}
+        self.queue: list[tuple[int, Pair]] = []  # by minus the count, as it was when last looked at
+        found = _no_places()
+        for place, pair in enumerate(zip(self.pieces, self.pieces[1:], strict=False)):
+            found[pair].append(place)
+        self._enqueue(found)
+
+    def most_frequent_pairs(self) -> Iterator[Pair]:
+        """Yields the pair that is now the most frequent, with ties going to older pieces, until none is left."""
+        while self.queue:
+            old_rank, pair = heapq.heappop(self.queue)
+            self.places[pair] = self._live_places(pair)
+            rank = self._rank(pair)
+            if rank == old_rank:
+                yield pair
+            elif rank:
+                heapq.heappush(self.queue, (rank, pair))
+
+    def merge(self, left: int, right: int, merged: int) -> None:
+        pieces, before, after = self.pieces, self.before, self.after
+        found = _no_places()
+        for place in self.places.pop((left, right)):
+            if pieces[place] != left:  # the middle of "aaa"
+                continue
+            previous, absorbed = before[place], after[place]
+            following = after[absorbed]
+            pieces[place], pieces[absorbed] = merged, _GAP
+            after[place], before[following] = following, place
+            found[pieces[previous], merged].append(previous)
+            found[merged, pieces[following]].append(place)
+        self._enqueue(found)
+
+    def _enqueue(self, found: Mapping[Pair, "array[int]"]) -> None:
+        for pair, places in found.items():
+            if _GAP not in pair:
+                self.places[pair] = self.places[pair] + places if pair in self.places else places
+                heapq.heappush(self.queue, (self._rank(pair), pair))
+
+    def _rank(self, pair: Pair) -> int:
+        return -sum(map(self.weights.__getitem__, self.places[pair]))
+
+    def _live_places(self, pair: Pair) -> "array[int]":
+        (left, right), pieces, after = pair, self.pieces, self.after
+        return array("i", [at for at in self.places.get(pair, ()) if pieces[at] == left and pieces[after[at]] == right])
+
+
+def _no_places() -> "defaultdict[Pair, array[int]]":
+    return defaultdict(lambda: array("i"))

@@ -1,0 +1,141 @@
+"""BERT's tokenizer."""
+
+import functools
+import io
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+import tensorflow_text as tf_text
+
+from kzoo.errors import InputError
+from kzoo.tokenizers.bert_words import MARK, MAX_WORD_CHARACTERS, SPECIAL_TOKENS, marked, split_words
+from kzoo.tokenizers.learning import CONTINUATION, MAX_PIECE_BYTES, learn_pieces
+from kzoo.tokenizers.tokenizer import Tokenizer
+from kzoo.tokenizers.word_counts import count_words
+
+_VOCABULARY_FILE = "vocab.txt"
+_MIN_VOCAB_SIZE = 16
+
+
+@keras.saving.register_keras_serializable(package="kzoo")
+class WordPiece(Tokenizer):
+    """Splits text into words as BERT does, and each word into the longest pieces that the vocabulary has.
+
+    Args:
+        vocabulary: the tokens in the order of their ids, with [PAD], [UNK], [CLS], [SEP] and [MASK] among them.
+        lowercase: whether to lower the text's case and strip its accents, as the uncased BERT models need.
+    """
+
+    kind = "wordpiece"
+
+    def __init__(self, vocabulary: Sequence[str], lowercase: bool = True, **kwargs: Any) -> None:
+        super().__init__(vocabulary, **kwargs)
+        if not isinstance(lowercase, bool):
+            raise InputError(f"The tokenizer's setting lowercase must be true or false, not {lowercase!r}.")
+        self.lowercase = lowercase
+        if missing := [token for token in SPECIAL_TOKENS if token not in self._vocabulary.ids]:
+            raise InputError(f"The vocabulary lacks {', '.join(missing)}. WordPiece needs each as a token of its own.")
+        for id, token in enumerate(self._vocabulary.tokens):
+            if token != token.rstrip(" \t") or "\n" in token or "\r" in token:
+                raise InputError(f"Token {id}, {token!r:.60}, has a line break or ends in a space. Remove that.")
+            if len(token.encode()) > MAX_PIECE_BYTES:
+                raise InputError(f"Token {id}, {token!r:.60}, is over {MAX_PIECE_BYTES} bytes long. Shorten it.")
+        self.pad_id, self.unknown_id, self.start_id, self.end_id, self.mask_id = map(self.token_to_id, SPECIAL_TOKENS)
+
+    @classmethod
+    def train(
+        cls, corpus: str | os.PathLike[str] | Iterable[str], vocab_size: int = 8192, lowercase: bool = True
+    ) -> Self:
+        """Learns a vocabulary, the same one every time for the same text.
+
+        Args:
+            corpus: a path, a glob or a comma-separated list of them; or any iterable of texts, such as a
+                `kzoo.io.Corpus`. A list of strings is texts, not paths.
+            vocab_size: how many tokens to learn, with the special ones. A small corpus may yield fewer.
+            lowercase: whether to lower the text's case and strip its accents.
+        """
+        if not isinstance(vocab_size, int | np.integer) or vocab_size < _MIN_VOCAB_SIZE:
+            raise InputError(f"vocab_size must be a whole number of at least {_MIN_VOCAB_SIZE}, not {vocab_size!r}.")
+        if isinstance(corpus, str | os.PathLike):
+            from kzoo.io import Corpus
+
+            corpus = Corpus(os.fspath(corpus))
+        word_counts = count_words(corpus, lowercase, max_characters=max(750_000, 50 * vocab_size))
+        if not word_counts:
+            raise InputError("The corpus has no words to learn a vocabulary from.")
+        return cls([*SPECIAL_TOKENS, *learn_pieces(word_counts, vocab_size - len(SPECIAL_TOKENS))], lowercase)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], lowercase: bool = True) -> Self:
+        """Opens a vocab.txt: UTF-8, with one token a line."""
+        try:
+            with tf.io.gfile.GFile(os.fspath(path), "rb") as file:
+                content = file.read()
+        except tf.errors.OpError as error:
+            raise InputError(f"Cannot read the vocabulary file {path}: {error.message}") from None
+        return cls._parse(content, os.fspath(path), lowercase)
+
+    @property
+    def continues_word(self) -> np.ndarray:
+        return np.array([token.startswith(CONTINUATION) for token in self._vocabulary.tokens])
+
+    def settings(self) -> dict[str, Any]:
+        return {"kind": self.kind, "lowercase": self.lowercase}
+
+    def assets(self) -> dict[str, bytes]:
+        return {_VOCABULARY_FILE: "".join(token + "\n" for token in self._vocabulary.tokens).encode()}
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "vocabulary": list(self._vocabulary.tokens), "lowercase": self.lowercase}
+
+    @classmethod
+    def _from_assets(cls, settings: Mapping[str, Any], assets: Mapping[str, bytes]) -> Self:
+        if set(settings) != {"kind", "lowercase"}:
+            raise InputError(f"A WordPiece tokenizer's settings are kind and lowercase, not {', '.join(settings)}.")
+        if _VOCABULARY_FILE not in assets:
+            raise InputError(f"The tokenizer's file {_VOCABULARY_FILE} is missing.")
+        return cls._parse(assets[_VOCABULARY_FILE], _VOCABULARY_FILE, settings["lowercase"])
+
+    @classmethod
+    def _parse(cls, content: bytes, name: str, lowercase: bool) -> Self:
+        try:
+            lines = io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read().rstrip("\n").split("\n")
+            return cls([line.rstrip(" \t") for line in lines], lowercase)
+        except UnicodeDecodeError as error:
+            raise InputError(f"{name} is not UTF-8 ({error}). Save it as UTF-8, with one token a line.") from None
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
+
+    def _tokenize(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        words = split_words(texts, self.lowercase)
+        pieces = self._piece_finder.tokenize(words.values)  # [words, None]
+        row_splits = tf.gather(pieces.row_splits, words.row_splits)
+        return tf.RaggedTensor.from_row_splits(pieces.values, row_splits, validate=False)
+
+    def _join(self, tokens: list[str]) -> str:
+        return " ".join(tokens).replace(" " + CONTINUATION, "")
+
+    @functools.cached_property
+    def _piece_finder(self) -> tf_text.FastWordpieceTokenizer:
+        """The op's model is a constant, so there is no table to initialise, track or copy to a worker."""
+        ids = self._vocabulary.ids
+        # The op refuses empty and repeated tokens. Those ids get stand-ins that no word matches.
+        tokens = [
+            token if ids[token] == id and token.removeprefix(CONTINUATION) and MARK not in token else f"\x02{id}"
+            for id, token in enumerate(self._vocabulary.tokens)
+        ]
+        for token in SPECIAL_TOKENS:
+            tokens[ids[token]] = marked(token, self.lowercase)
+        with tf.init_scope():  # the constant outlives whichever graph is being traced
+            return tf_text.FastWordpieceTokenizer(
+                tokens,
+                suffix_indicator=CONTINUATION,
+                max_bytes_per_word=4 * MAX_WORD_CHARACTERS,
+                token_out_type=tf.int32,
+                unknown_token=tokens[self.unknown_id],
+                no_pretokenization=True,
+            )
