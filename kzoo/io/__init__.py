@@ -1,0 +1,9 @@
+"""Readers for users' files. docs/inputs.md describes the forms they take."""
+
+from kzoo.io.corpus import Corpus
+from kzoo.io.examples import Examples, read_examples
+from kzoo.io.inputs import InputRow, read_inputs
+from kzoo.io.options import ReadOptions
+from kzoo.io.sources import Source, split_sources
+
+__all__ = ["Corpus", "Examples", "InputRow", "ReadOptions", "Source", "read_examples", "read_inputs", "split_sources"]

@@ -1,0 +1,58 @@
+"""A folder per class, with one text a file."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+
+from kzoo.errors import InputError
+from kzoo.io.cells import fold
+from kzoo.io.files import File
+from kzoo.io.notes import Notes, listing
+from kzoo.io.opening import format_of
+
+_SPLITS = {"train", "training", "dev", "val", "valid", "validation", "test"}
+
+
+def class_of(file: File) -> str:
+    return os.path.basename(os.path.abspath(_folder(file)))
+
+
+def files_in_classes(files: Sequence[File], labels: Sequence[str] | None, notes: Notes) -> list[File]:
+    """The files that are examples of their folder's class. Empty if the files are not laid out that way."""
+    texts = [file for file in files if file.found_under and format_of(file) == "text"]
+    if len(texts) <= len(files) / 2:
+        return []
+    # Files that lie beside the class folders describe the set: lists of URLs, a vocabulary.
+    folders = Counter(map(_folder, texts))
+    above = {parent for folder in folders for parent in _parents(folder)}
+    examples = [file for file in texts if _folder(file) not in above]
+    classes = sorted({class_of(file) for file in examples})
+    if len(classes) == 1:
+        is_subfolder = _folder(examples[0]) != (examples[0].found_under or "").rstrip("/")
+        is_known = fold(classes[0]) in map(fold, labels or ())
+        if not is_known and not (is_subfolder and len(examples) > 1 and os.path.isdir(examples[0].found_under or "")):
+            return []
+    if any(folders[folder] > len(examples) for folder in above):
+        return []
+
+    for entry in dict.fromkeys(file.found_under for file in examples):
+        roots = sorted({os.path.dirname(_folder(file)) for file in examples if file.found_under == entry})
+        if len(roots) > 1:
+            raise InputError(f"{entry} has class folders in several places. Name one of: {listing(roots)}.")
+    entry = examples[0].found_under or ""
+    if len(classes) > 1 and set(map(fold, classes)) <= _SPLITS:
+        raise InputError(f"{entry}: the folders {listing(classes)} are splits, not classes. Name one of them.")
+    notes.say(entry, f"each file is one text, labelled by its folder: {listing(classes)}.")
+    kept = {file.path for file in examples}
+    if others := [file.path for file in files if file.path not in kept]:
+        notes.say(entry, f"left out what is not a text in a class folder: {listing(others, 5)}.")
+    return examples
+
+
+def _folder(file: File) -> str:
+    return os.path.dirname(file.path)
+
+
+def _parents(folder: str) -> list[str]:
+    parts = folder.split("/")
+    return ["/".join(parts[:end]) for end in range(len(parts))]

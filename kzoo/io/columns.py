@@ -1,0 +1,113 @@
+"""Chooses the columns of text and of labels, where the user has not."""
+
+from collections.abc import Collection
+
+from kzoo.errors import InputError
+from kzoo.io.cells import as_number, fold, is_continuous
+from kzoo.io.names import LABELS, PAIRS, SURE_LABELS, TEXTS, is_id, plain
+from kzoo.io.notes import Notes, listing
+from kzoo.io.options import ReadOptions
+from kzoo.io.table import Table
+
+
+def text_columns(table: Table, options: ReadOptions, paired: bool | None, taken: Collection[int] = ()) -> list[int]:
+    """The column of the text and, for pairs, that of the second text. `paired` demands or forbids one; None infers."""
+    if options.pair_column and paired is False:
+        raise InputError("--pair_column names a second text, but the model takes one text a row. Leave the flag out.")
+    text = table.find(options.text_column, "--text_column") if options.text_column else None
+    pair = table.find(options.pair_column, "--pair_column") if options.pair_column else None
+    if text is not None and text == pair:
+        raise InputError("--text_column and --pair_column name the same column.")
+    if text is not None and (pair is not None or not paired):
+        return [text] if pair is None else [text, pair]
+
+    free = [index for index in range(len(table.columns)) if index not in taken]
+    names = [plain(table.columns[index]) for index in free]
+    usual = [[free[names.index(name)] for name in both] for both in PAIRS if set(both) <= set(names)]
+    prose = [index for index in free if plain(table.columns[index]) not in LABELS and _is_prose(table.sample(index))]
+    nameless = all(name.isdecimal() for name in names) or bool(table.aliases)
+    if paired or pair is not None or (paired is None and (usual or (nameless and len(prose) == 2))):
+        for both in (*usual, prose, free):
+            if len(both) == 2 and {text, pair} - {None} <= set(both):
+                return both[::-1] if text == both[1] or pair == both[0] else both
+        raise _toss_up(table, "the two texts of a pair", "--text_column and --pair_column")
+    if usual:
+        raise _toss_up(table, "the text, as it holds pairs and one text a row is needed", "--text_column")
+
+    unlabelled = [index for index, name in zip(free, names, strict=True) if name not in LABELS]
+    for candidates in (
+        [index for index, name in zip(free, names, strict=True) if name == "text"],
+        [index for index in prose if plain(table.columns[index]) in TEXTS],
+        prose,
+        [index for index in free if plain(table.columns[index]) in TEXTS],
+        [index for index in unlabelled if any(" " in cell for cell in table.sample(index))],
+        [index for index in unlabelled if not is_id(table.columns[index]) and not _is_numeric(table.sample(index))],
+        free,
+    ):
+        if len(candidates) == 1:
+            return candidates
+        if candidates:
+            break
+    raise _toss_up(table, "the text", "--text_column (and --pair_column, for pairs)")
+
+
+def named_label_columns(table: Table, options: ReadOptions) -> list[int]:
+    if not options.label_column:
+        return []
+    is_one_name = fold(options.label_column) in map(fold, table.columns)
+    names = [options.label_column] if is_one_name else options.label_column.split(",")
+    return [table.find(name, "--label_column") for name in names]
+
+
+def label_column(table: Table, texts: Collection[int], numeric: bool) -> int:
+    """The likeliest column of labels or, if `numeric`, of numbers to regress on."""
+    free = [index for index, name in enumerate(table.columns) if index not in texts and not is_id(name)]
+    filled = [index for index in free if table.sample(index)]
+    fitting = [index for index in filled if (_is_measure if numeric else _is_classes)(table.sample(index))]
+    for candidates in (
+        [index for index in free if plain(table.columns[index]) in SURE_LABELS and (index in fitting or not numeric)],
+        [index for index in fitting if plain(table.columns[index]) in LABELS],
+        fitting,
+        [index for index in filled if plain(table.columns[index]) in LABELS],
+        filled,
+    ):
+        if len(candidates) == 1:
+            return candidates[0]
+        if candidates:
+            break
+    raise _toss_up(table, "the target" if numeric else "the labels", "--label_column")
+
+
+def note_columns(table: Table, notes: Notes, texts: list[int], labels: Collection[int] = ()) -> None:
+    roles = {"text": texts[:1], "second text": texts[1:], "target": labels}
+    chosen = [
+        f"{role} from column {listing([repr(table.columns[index]) for index in columns])}"
+        for role, columns in roles.items()
+        if columns
+    ]
+    notes.say(table.path, "; ".join(chosen) + ".")
+
+
+def _is_prose(cells: list[str]) -> bool:
+    # Length counts too, for scripts that are written without spaces.
+    wordy = sum(len(cell.split(None, 2)) > 2 or (len(cell) > 7 and cell[0] >= "\u0e00") for cell in cells)
+    return wordy > len(cells) / 2 and len(set(cells)) > len(cells) / 10
+
+
+def _is_numeric(cells: list[str]) -> bool:
+    return sum(as_number(cell) is not None for cell in cells) > len(cells) / 2
+
+
+def _is_measure(cells: list[str]) -> bool:
+    counts_rows = len(cells) > 2 and any(cells == [str(start + n) for n in range(len(cells))] for start in (0, 1))
+    return _is_numeric(cells) and not counts_rows
+
+
+def _is_classes(cells: list[str]) -> bool:
+    return len({fold(cell) for cell in cells}) <= max(2, 0.7 * len(cells)) and not is_continuous(cells)
+
+
+def _toss_up(table: Table, what: str, flags: str) -> InputError:
+    return InputError(
+        f"{table.path}: cannot find the column for {what}. Set {flags}; the columns are: {listing(table.columns, 40)}."
+    )

@@ -1,0 +1,129 @@
+"""Raw text for pretraining, as a stream of documents."""
+
+import hashlib
+import statistics
+from collections.abc import Iterator
+from itertools import pairwise
+
+from kzoo.errors import InputError
+from kzoo.io.cells import as_text
+from kzoo.io.columns import note_columns, text_columns
+from kzoo.io.files import File, reading
+from kzoo.io.lines import look_ahead, read_lines
+from kzoo.io.notes import Notes, Skipped
+from kzoo.io.opening import format_of, open_table
+from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
+from kzoo.io.sources import Source, describe, list_files
+
+MAX_JOINED = 100_000  # Lines are joined into one document up to about this many characters.
+MANY_FILES, SMALL_FILE = 20, 16 << 10
+CHECKED_FILES = 100
+
+_MEANINGS = {
+    "lines": "each line is a document",
+    "paragraphs": "blank lines separate the documents",
+    "files": "each file is a document",
+}
+
+
+class Corpus:
+    """The documents of a source, as non-empty strings. Each pass streams them afresh, in the same order."""
+
+    def __init__(self, source: Source, options: ReadOptions = DEFAULT_OPTIONS) -> None:
+        self._options = options
+        self._notes = Notes()
+        self._files = list_files(source, self._notes)
+        self._progress = (0, self._files[0])  # The bytes in finished files, and the file being read.
+        self._reported = False
+        self.size_bytes = sum(file.size for file in self._files)
+
+        texts = [file.size for file in self._files if format_of(file) == "text"]
+        # Where some files have a table's extension, the column flag is about those, and plain text stays plain.
+        self._all_are_tables = bool(options.text_column) and len(texts) == len(self._files)
+        small_files = len(texts) >= MANY_FILES and statistics.median(texts) <= SMALL_FILE
+        self._kind = "files" if options.documents == "auto" and small_files else options.documents
+
+        found, skipped = False, Skipped()
+        for count, file in enumerate(self._files, 1):
+            found |= next(self._documents(file, skipped), None) is not None
+            if found and count >= CHECKED_FILES:
+                break
+        if not found:
+            raise InputError(f"{describe(source)} is empty: it holds no text. {skipped}".strip())
+        self._files[0].position = 0
+
+    def __iter__(self) -> Iterator[str]:
+        done, skipped = 0, Skipped()
+        for file in self._files:
+            file.position = 0
+            self._progress = (done, file)
+            yield from self._documents(file, skipped)
+            file.position = file.size
+            done += file.size
+        if not self._reported:
+            self._reported = True
+            skipped.report()
+
+    @property
+    def share_read(self) -> float:
+        """How far the latest pass has come, from 0 to 1."""
+        done, file = self._progress
+        return min(1.0, (done + file.position) / max(1, self.size_bytes))
+
+    def fingerprint(self) -> str:
+        """A hash of the files' content and of how it is read. It reads every byte; paths and times do not count."""
+        options = self._options
+        settings = (options.encoding, options.encoding_errors, options.text_column, options.pair_column, options.sheet)
+        digest = hashlib.sha256(repr((*settings, self._kind)).encode())
+        for file in self._files:
+            content = hashlib.sha256()
+            with reading(file.path), file.open_stored() as stored:
+                while block := stored.read(1 << 20):
+                    content.update(block)
+            digest.update(format_of(file).encode() + content.digest())
+        return digest.hexdigest()
+
+    def _documents(self, file: File, skipped: Skipped) -> Iterator[str]:
+        if self._all_are_tables or format_of(file) != "text":
+            return self._cells(file, skipped)
+        lines, kind = read_lines(file, self._options), self._kind
+        if kind == "auto":
+            start, lines = look_ahead(lines)
+            kind = "paragraphs" if _has_paragraphs(start) else "lines"
+        if self._options.documents == "auto":
+            self._notes.say(file.path, f"{_MEANINGS[kind]} (--documents={kind}).")
+        return filter(None, map(str.strip, lines)) if kind == "lines" else _joined(lines, kind == "paragraphs")
+
+    def _cells(self, file: File, skipped: Skipped) -> Iterator[str]:
+        table = open_table(file, self._options, self._notes)
+        if not table.columns:
+            return
+        columns = text_columns(table, self._options, paired=bool(self._options.pair_column))
+        note_columns(table, self._notes, columns)
+        for row in table.rows:
+            texts = [] if row.fault else [text for column in columns if (text := as_text(row.cells[column]))]
+            yield from texts
+            if not texts and not row.is_blank:
+                skipped.add(table.place(row), row.fault or "no text")
+
+
+def _has_paragraphs(lines: list[str]) -> bool:
+    """Whether blank lines are frequent enough to be separators, and not strays in a file with a document a line."""
+    filled = [bool(line.strip()) for line in lines]
+    gaps = sum(after and not before for before, after in pairwise([False, *filled])) - 1
+    return gaps > 0 and sum(filled) <= gaps * (10 if gaps < 3 else 200)
+
+
+def _joined(lines: Iterator[str], split_at_blanks: bool) -> Iterator[str]:
+    held: list[str] = []
+    size = 0
+    for line in lines:
+        line = line.rstrip()
+        held.append(line)
+        size += len(line) + 1
+        if size >= MAX_JOINED or (split_at_blanks and not line):
+            if document := "\n".join(held).strip():
+                yield document
+            held, size = [], 0
+    if document := "\n".join(held).strip():
+        yield document

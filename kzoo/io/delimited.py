@@ -1,0 +1,137 @@
+"""Tables kept as lines of text: CSV, TSV and `label text`."""
+
+import csv
+import re
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+from kzoo.errors import InputError
+from kzoo.io.cells import as_number, fold
+from kzoo.io.grids import familiar_header, table_from_grid
+from kzoo.io.lines import MAX_LINE, look_ahead
+from kzoo.io.names import KNOWN, plain
+from kzoo.io.notes import Notes
+from kzoo.io.table import Row, Table
+
+MAX_UNASKED_LABELS = 20
+_FASTTEXT_LABELS = re.compile(r"\s*((?:__label__\S+(?:\s+|$))+)(.*)", re.DOTALL)
+
+
+class Dialect(NamedTuple):
+    separator: str
+    quoted: bool
+
+
+COMMAS, SEMICOLONS, TABS = Dialect(",", True), Dialect(";", True), Dialect("\t", False)
+# By format, the likeliest first.
+_DIALECTS = {
+    "csv": (COMMAS, SEMICOLONS, Dialect("\t", True), TABS),
+    "tsv": (TABS, COMMAS, SEMICOLONS),
+    "text": (TABS, COMMAS, SEMICOLONS),
+}
+
+
+def delimited_table(path: str, form: str, lines: Iterator[str], named: Collection[str], notes: Notes) -> Table:
+    start, lines = look_ahead(lines)
+    if start and (declared := re.fullmatch(r'(?i)"?sep=(.)"?[,;\s]*', start[0])):
+        next(lines)
+        dialect = Dialect(declared[1], declared[1] != "\t" or form == "csv")
+        return table_from_grid(path, _split(lines, dialect, first_line=2), named, notes)
+    found = _find_dialect(start, form, named)
+    if found:
+        return table_from_grid(path, _split(lines, found, first_line=1), named, notes)
+    first = plain(next((line for line in start if line.strip()), ""))
+    if form == "text" and first and first not in KNOWN and first not in map(plain, named):
+        return _label_text_table(path, start, lines, named, notes)
+    # One column, in which a comma is text even with no quotes around it.
+    rows = _split(lines, _DIALECTS[form][0]._replace(separator="\0"), first_line=1)
+    return table_from_grid(path, rows, named, notes)
+
+
+def _find_dialect(start: list[str], form: str, named: Collection[str]) -> Dialect | None:
+    """The dialect that gives a header with usual names or, failing that, rows of one width. None for one column."""
+    scores = {}
+    for dialect in _DIALECTS[form]:
+        rows = [row for row in _split(start, dialect, first_line=1) if not row.is_blank]
+        grid = [[cell.strip() for cell in row.cells] for row in rows if not row.fault]
+        if not grid:
+            continue
+        at = familiar_header(grid, named)
+        widths = Counter(map(len, grid))
+        width = len(grid[at]) if at is not None else max(widths, key=lambda width: (widths[width], width))
+        share = widths[width] / len(rows)
+        # Prose is full of commas, so they part columns only on good evidence.
+        unlikely = form != "csv" and dialect != TABS
+        if unlikely and at is None and (share < 0.95 or _are_label_lines(start) or not _has_bare_column(grid, width)):
+            continue
+        if width > 1 and (at is not None or share >= 0.5):
+            scores[dialect] = (at is not None, share, _has_bare_column(grid, width))
+    best = max(scores, key=scores.__getitem__, default=None)
+    first = plain(next((line for line in start if line.strip()), ""))
+    one_name = first in KNOWN or first in {plain(name) for name in named if not name.isdecimal()}
+    return None if best and one_name and not scores[best][0] else best
+
+
+def _has_bare_column(grid: list[list[str]], width: int) -> bool:
+    """Whether some column holds single words, as labels and ids are."""
+    full = [row for row in grid if len(row) == width]
+    return any(all(" " not in cell for cell in column) for column in zip(*full, strict=True))
+
+
+def _split(lines: Iterable[str], dialect: Dialect, first_line: int) -> Iterator[Row]:
+    numbered = enumerate(lines, first_line)
+    if dialect.quoted:
+        return _split_quoted(numbered, dialect.separator)
+    return (Row(number, line.split(dialect.separator)) for number, line in numbered)
+
+
+def _split_quoted(lines: Iterator[tuple[int, str]], separator: str) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    taken: list[tuple[int, str]] = []
+    again: deque[tuple[int, str]] = deque()
+
+    def feed() -> Iterator[str]:
+        while line := again.popleft() if again else next(lines, None):
+            taken.append(line)
+            yield line[1] + "\n"
+
+    while True:
+        try:
+            for cells in csv.reader(feed(), delimiter=separator, skipinitialspace=True, strict=True):
+                yield Row(taken[0][0], cells)
+                taken.clear()
+            return
+        except csv.Error:
+            # A stray quote costs its own line, and not the rows that it swallowed.
+            yield Row(taken[0][0], [], "a quote mark that does not enclose its cell")
+            again.extendleft(reversed(taken[1:]))
+            taken.clear()
+
+
+def _are_label_lines(start: list[str]) -> bool:
+    """Whether the lines open with a number, or with one of a few words."""
+    words = [fold(line.split(None, 1)[0]) for line in start if line.strip()]
+    if sum(as_number(word) is not None or word.startswith("__label__") for word in words) > 0.9 * len(words):
+        return True
+    few = len(set(words)) <= min(MAX_UNASKED_LABELS, max(2, len(words) / 2))
+    return few and not any(re.search(r"[,;]", word) for word in words)
+
+
+def _label_text_table(path: str, start: list[str], lines: Iterator[str], named: Collection[str], notes: Notes) -> Table:
+    if not named and not _are_label_lines(start):
+        raise InputError(
+            f"{path}: found no labels. Give a table, `label text` lines, a folder per class, or a file of texts with "
+            "a line-aligned file of labels. If each line does start with its label, pass --label_column=1."
+        )
+
+    def rows() -> Iterator[Row]:
+        for number, line in enumerate(lines, 1):
+            if marked := _FASTTEXT_LABELS.fullmatch(line):
+                labels = marked[1].split()
+                yield Row(number, [labels if len(labels) > 1 else labels[0], marked[2]])
+            else:
+                yield Row(number, [*line.split(None, 1), "", ""][:2])
+
+    notes.say(path, "read as `label text` lines.")
+    return Table(path, ["label", "text"], rows())

@@ -1,0 +1,95 @@
+"""Texts for a trained model to answer, one for each row of the input."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any
+
+from kzoo.errors import InputError
+from kzoo.io.cells import as_json, as_text
+from kzoo.io.columns import note_columns, text_columns
+from kzoo.io.files import File
+from kzoo.io.lines import read_lines
+from kzoo.io.notes import Notes
+from kzoo.io.opening import aligned_table, format_of, names_a_file, open_table
+from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
+from kzoo.io.sources import Source, list_files, standard_input
+from kzoo.io.table import Table
+
+
+@dataclass(frozen=True)
+class InputRow:
+    """One row's text, its second text if the model takes pairs, and the cells to copy into its result."""
+
+    text: str
+    pair: str | None = None
+    kept: dict[str, Any] = field(default_factory=dict)
+
+
+def read_inputs(
+    source: Source | None,
+    options: ReadOptions = DEFAULT_OPTIONS,
+    *,
+    paired: bool = False,
+    keep_columns: Sequence[str] = (),
+) -> Iterator[InputRow]:
+    """Streams one row for each row of `source`, or of standard input if that is None. Empty rows count too.
+
+    A named source is checked, up to its first row, before this returns.
+    """
+    notes = Notes()
+    if source is None:
+        return _rows([standard_input()], options, paired, keep_columns, notes)
+    rows = _rows(list_files(source, notes), options, paired, keep_columns, notes)
+    return chain(list(islice(rows, 1)), rows)
+
+
+def _rows(
+    files: list[File], options: ReadOptions, paired: bool, keep: Sequence[str], notes: Notes
+) -> Iterator[InputRow]:
+    if names_a_file(files, options) or (
+        paired and len(files) == 2 and not any(_has_columns(f, options) for f in files)
+    ):
+        yield from _table_rows(aligned_table(files, options), options, paired, keep, notes)
+        return
+    for file in files:
+        if format_of(file) != "text" or options.text_column or options.pair_column or keep:
+            yield from _table_rows(open_table(file, options, notes, keep), options, paired, keep, notes)
+        else:
+            yield from _line_rows(file, options, paired)
+
+
+def _has_columns(file: File, options: ReadOptions) -> bool:
+    if format_of(file) != "text" or options.text_column:
+        return True
+    return any("\t" in line for line in islice(read_lines(file, options), 10))
+
+
+def _line_rows(file: File, options: ReadOptions, paired: bool) -> Iterator[InputRow]:
+    for number, line in enumerate(read_lines(file, options), 1):
+        if not paired:
+            yield InputRow(line.strip())
+            continue
+        text, _, pair = line.partition("\t")
+        if line.strip() and ("\t" not in line or "\t" in pair.rstrip()):
+            raise InputError(
+                f"{file.path}, line {number}: the model takes pairs, so a line needs two texts with one tab between "
+                "them. For a table, pass --text_column and --pair_column."
+            )
+        yield InputRow(text.strip(), pair.strip())
+
+
+def _table_rows(
+    table: Table, options: ReadOptions, paired: bool, keep: Sequence[str], notes: Notes
+) -> Iterator[InputRow]:
+    if not table.columns:
+        yield from (InputRow("", "" if paired else None, dict.fromkeys(keep)) for _ in table.rows)
+        return
+    kept = {name: table.find(name, "--keep_columns") for name in keep}
+    texts = text_columns(table, options, paired)
+    note_columns(table, notes, texts)
+    for row in table.rows:
+        if row.fault:
+            raise InputError(f"{table.place(row)}: {row.fault}. Mend that row; skipping it would misalign the results.")
+        pair = as_text(row.cells[texts[1]]) if paired else None
+        yield InputRow(as_text(row.cells[texts[0]]), pair, {name: as_json(row.cells[at]) for name, at in kept.items()})

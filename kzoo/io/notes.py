@@ -1,0 +1,50 @@
+"""What the readers tell the user about the choices they made."""
+
+import logging
+from collections.abc import Collection
+from itertools import islice
+
+logger = logging.getLogger("kzoo")
+
+SHOWN = 5
+
+
+def listing(items: Collection[object], limit: int = 12) -> str:
+    """The first few items, for a message."""
+    more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(str(item) for item in islice(items, limit)) + more
+
+
+class Notes:
+    """Says each thing once, however many files and passes it holds for."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def say(self, path: str, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            logger.info("%s: %s", path, message)
+
+
+class Skipped:
+    """Counts the rows that were left out, and remembers where the first few are."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._first: list[str] = []
+
+    def add(self, place: str, cause: str) -> None:
+        self.count += 1
+        if self.count <= SHOWN:
+            self._first.append(f"{place} ({cause})")
+
+    def __str__(self) -> str:
+        if not self.count:
+            return ""
+        rows = "1 row" if self.count == 1 else f"{self.count:,} rows"
+        return f"Skipped {rows}: {'; '.join(self._first)}{'; ...' if self.count > SHOWN else '.'}"
+
+    def report(self) -> None:
+        if self.count:
+            logger.warning("%s", self)

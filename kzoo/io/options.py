@@ -1,0 +1,46 @@
+"""The settings that all readers share."""
+
+import codecs
+from dataclasses import dataclass
+
+from kzoo.errors import InputError
+
+DOCUMENT_KINDS = ("auto", "lines", "paragraphs", "files")
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How to read the user's files. Each field is the command-line flag of the same name.
+
+    A column is given by its name, in any letter case, or by its number, counting from 1.
+    """
+
+    encoding: str = "utf-8"
+    encoding_errors: str = "strict"
+    text_column: str | None = None
+    pair_column: str | None = None
+    label_column: str | None = None
+    sheet: str | None = None
+    documents: str = "auto"
+    label_separator: str | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            "a".encode(self.encoding)
+        except LookupError:
+            raise InputError(f"--encoding={self.encoding} is unknown. Try utf-8, cp1252 or utf-16.") from None
+        try:
+            codecs.lookup_error(self.encoding_errors)
+        except LookupError:
+            raise InputError(f"--encoding_errors={self.encoding_errors} is unknown. Try replace or ignore.") from None
+        if self.documents not in DOCUMENT_KINDS:
+            raise InputError(f"--documents={self.documents} is unknown. Use one of {', '.join(DOCUMENT_KINDS)}.")
+
+    @property
+    def named_columns(self) -> list[str]:
+        """The columns that the user asked for."""
+        labels = (self.label_column or "").split(",")
+        return [name for name in (self.text_column, self.pair_column, *labels) if name]
+
+
+DEFAULT_OPTIONS = ReadOptions()
