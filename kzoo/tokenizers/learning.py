@@ -18,22 +18,18 @@ Pair = tuple[int, int]
 
 def learn_pieces(word_counts: Mapping[str, int], size: int) -> list[str]:
     """At most `size` pieces: single characters, the most frequent first, then merged pieces in the order learned."""
-    alphabet = _alphabet(word_counts)
-    if len(alphabet) >= size:
-        return alphabet[:size]
-    ids = {piece: id for id, piece in enumerate(alphabet)}
-    pieces = alphabet
-    words = _Words(word_counts, ids)
+    pieces = _alphabet(word_counts)
+    if len(pieces) >= size:
+        return pieces[:size]
+    words = _Words(word_counts, {piece: id for id, piece in enumerate(pieces)})
     for left, right in words.most_frequent_pairs():
         piece = pieces[left] + pieces[right].removeprefix(CONTINUATION)
         if len(piece.encode()) > MAX_PIECE_BYTES:
             continue
-        if piece not in ids:
-            ids[piece] = len(pieces)
-            pieces.append(piece)
+        words.merge(left, right, len(pieces))
+        pieces.append(piece)
         if len(pieces) == size:
             break
-        words.merge(left, right, ids[piece])
     return pieces
 
 
@@ -81,6 +77,8 @@ class _Words:
                 yield pair
             elif rank:
                 heapq.heappush(self.queue, (rank, pair))
+            else:
+                del self.places[pair]
 
     def merge(self, left: int, right: int, merged: int) -> None:
         pieces, before, after = self.pieces, self.before, self.after
@@ -99,7 +97,7 @@ class _Words:
     def _enqueue(self, found: Mapping[Pair, "array[int]"]) -> None:
         for pair, places in found.items():
             if _GAP not in pair:
-                self.places[pair] = self.places[pair] + places if pair in self.places else places
+                self.places[pair] = places
                 heapq.heappush(self.queue, (self._rank(pair), pair))
 
     def _rank(self, pair: Pair) -> int:
@@ -107,7 +105,7 @@ class _Words:
 
     def _live_places(self, pair: Pair) -> "array[int]":
         (left, right), pieces, after = pair, self.pieces, self.after
-        return array("i", [at for at in self.places.get(pair, ()) if pieces[at] == left and pieces[after[at]] == right])
+        return array("i", [at for at in self.places[pair] if pieces[at] == left and pieces[after[at]] == right])
 
 
 def _no_places() -> "defaultdict[Pair, array[int]]":

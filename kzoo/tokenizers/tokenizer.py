@@ -87,7 +87,7 @@ class Tokenizer(keras.layers.Layer):
         """A list of ids for each text, with no special tokens added. One string gives one list."""
         if tf.is_tensor(texts):
             texts = texts.numpy()
-        if isinstance(texts, str | bytes):
+        if _is_one(texts):
             return self.encode([texts])[0]
         rows: list[list[int]] = []
         remaining = iter(texts)
@@ -167,12 +167,15 @@ class Tokenizer(keras.layers.Layer):
 def _as_strings(texts: Any) -> tf.Tensor:
     """A string tensor of shape [], [batch] or [batch, 1], which is how Keras often holds a column."""
     if not tf.is_tensor(texts):
-        one = isinstance(texts, str | bytes) or not isinstance(texts, Iterable)
         rows = texts[:, 0] if isinstance(texts, np.ndarray) and texts.shape[1:] == (1,) else texts
-        return tf.constant(_as_bytes(texts) if one else [_as_bytes(text) for text in rows], tf.string)
+        return tf.constant(_as_bytes(texts) if _is_one(texts) else [_as_bytes(text) for text in rows], tf.string)
     if texts.dtype != tf.string or (texts.shape.rank and texts.shape.as_list()[1:] not in ([], [1])):
         raise InputError(f"A tokenizer takes strings of shape [] or [batch], not {texts.dtype.name} {texts.shape}.")
     return texts
+
+
+def _is_one(texts: Any) -> bool:
+    return isinstance(texts, str | bytes) or not isinstance(texts, Iterable)
 
 
 def _as_bytes(text: Any) -> bytes:

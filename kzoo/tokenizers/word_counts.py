@@ -8,9 +8,7 @@ import tensorflow as tf
 from kzoo.errors import InputError
 from kzoo.tokenizers.bert_words import MARK, split_at_spaces, split_words
 
-# About a million characters, up to the end of a word.
 _BLOCK_CHARACTERS = 1 << 20
-_BLOCK = re.compile(rf".{{1,{_BLOCK_CHARACTERS}}}[^ \t\r\n]{{0,1000}}", re.DOTALL)
 
 
 def count_words(texts: Iterable[str], lowercase: bool, max_characters: int) -> dict[str, int]:
@@ -58,12 +56,13 @@ def _highest(ranks: dict[bytes, int], max_characters: int) -> list[bytes]:
 
 def _blocks(texts: Iterable[str]) -> Iterator[str]:
     """The texts, joined or cut into blocks of like size."""
+    up_to_a_space = re.compile(rf".{{1,{_BLOCK_CHARACTERS}}}[^ \t\r\n]{{0,1000}}", re.DOTALL)
     parts: list[str] = []
     size = 0
     for text in texts:
         if not isinstance(text, str):
             raise InputError(f"A corpus is a path, or an iterable of strings, but this one holds {text!r:.60}.")
-        for part in [text] if len(text) <= _BLOCK_CHARACTERS else (match[0] for match in _BLOCK.finditer(text)):
+        for part in [text] if len(text) <= _BLOCK_CHARACTERS else (match[0] for match in up_to_a_space.finditer(text)):
             parts.append(part)
             size += len(part) + 1
             if size >= _BLOCK_CHARACTERS:

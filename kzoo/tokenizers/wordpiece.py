@@ -12,6 +12,7 @@ import tensorflow as tf
 import tensorflow_text as tf_text
 
 from kzoo.errors import InputError
+from kzoo.io import Corpus
 from kzoo.tokenizers.bert_words import MARK, MAX_WORD_CHARACTERS, SPECIAL_TOKENS, marked, split_words
 from kzoo.tokenizers.learning import CONTINUATION, MAX_PIECE_BYTES, learn_pieces
 from kzoo.tokenizers.tokenizer import Tokenizer
@@ -61,8 +62,6 @@ class WordPiece(Tokenizer):
         if not isinstance(vocab_size, int | np.integer) or vocab_size < _MIN_VOCAB_SIZE:
             raise InputError(f"vocab_size must be a whole number of at least {_MIN_VOCAB_SIZE}, not {vocab_size!r}.")
         if isinstance(corpus, str | os.PathLike):
-            from kzoo.io import Corpus
-
             corpus = Corpus(os.fspath(corpus))
         word_counts = count_words(corpus, lowercase, max_characters=max(750_000, 50 * vocab_size))
         if not word_counts:
@@ -74,7 +73,7 @@ class WordPiece(Tokenizer):
         """Opens a vocab.txt: UTF-8, with one token a line."""
         try:
             with tf.io.gfile.GFile(os.fspath(path), "rb") as file:
-                content = file.read()
+                content = file.read().rstrip()  # blank lines at the end are not tokens
         except tf.errors.OpError as error:
             raise InputError(f"Cannot read the vocabulary file {path}: {error.message}") from None
         return cls._parse(content, os.fspath(path), lowercase)
@@ -103,8 +102,8 @@ class WordPiece(Tokenizer):
     @classmethod
     def _parse(cls, content: bytes, name: str, lowercase: bool) -> Self:
         try:
-            lines = io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read().rstrip("\n").split("\n")
-            return cls([line.rstrip(" \t") for line in lines], lowercase)
+            lines = io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig")
+            return cls([line.rstrip(" \t\n") for line in lines], lowercase)
         except UnicodeDecodeError as error:
             raise InputError(f"{name} is not UTF-8 ({error}). Save it as UTF-8, with one token a line.") from None
         except InputError as error:
@@ -125,7 +124,7 @@ class WordPiece(Tokenizer):
         ids = self._vocabulary.ids
         # The op refuses empty and repeated tokens. Those ids get stand-ins that no word matches.
         tokens = [
-            token if ids[token] == id and token.removeprefix(CONTINUATION) and MARK not in token else f"\x02{id}"
+            token if ids[token] == id and token.removeprefix(CONTINUATION) and MARK not in token else f"{MARK}{id}"
             for id, token in enumerate(self._vocabulary.tokens)
         ]
         for token in SPECIAL_TOKENS:
