@@ -5,6 +5,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import islice
 from typing import Any
 
 from kzoo.errors import InputError
@@ -16,16 +17,22 @@ from kzoo.io.records import Record
 from kzoo.io.table import Row
 
 
-def parquet_records(file: File) -> Iterator[Record]:
+def parquet_records(file: File, options: ReadOptions) -> Iterator[Record]:
     arrow, parquet = _optional("pyarrow", file), _optional("pyarrow.parquet", file)
     with file.open() as stream:
         try:
             reader = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
             rows = (row for batch in reader.iter_batches(256, use_threads=False) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
-                yield Record(number, row)
+                yield Record(number, {name: _decoded(cell, options) for name, cell in row.items()})
+        except UnicodeError:
+            raise undecodable(file.path, options) from None
         except arrow.ArrowException as error:
             raise InputError(f"{file.path} is not a whole Parquet file ({error}). Export it again.") from None
+
+
+def _decoded(cell: Any, options: ReadOptions) -> Any:
+    return cell.decode(options.encoding, options.encoding_errors) if isinstance(cell, bytes) else cell
 
 
 def worksheet_rows(file: File, options: ReadOptions, notes: Notes) -> Iterator[Row]:
@@ -54,13 +61,19 @@ def _choose_sheet(file: File, book: Any, options: ReadOptions, notes: Notes) -> 
         sheets = [sheet for sheet in book.worksheets if sheet.title.strip().lower() == options.sheet.strip().lower()]
     else:
         visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        sheets = [sheet for sheet in visible if any(any(row) for row in sheet.values)] or visible[:1]
+        # A cover or a page of notes has one column. A table has more.
+        widths = {sheet: max(map(_filled, islice(sheet.values, 100)), default=0) for sheet in visible}
+        sheets = [sheet for sheet in visible if widths[sheet] >= min(2, max(widths.values()))]
     if len(sheets) != 1:
         cause = f"has no sheet {options.sheet!r}" if options.sheet else "has several sheets"
         raise InputError(f"{file.path} {cause}. Set --sheet to one of: {listing(book.sheetnames)}.")
     if len(book.worksheets) > 1:
         notes.say(file.path, f"reading the sheet {sheets[0].title!r}.")
     return sheets[0]
+
+
+def _filled(values: tuple[Any, ...]) -> int:
+    return sum(value is not None for value in values)
 
 
 def tfrecord_records(file: File, options: ReadOptions) -> Iterator[Record]:
@@ -87,7 +100,7 @@ def tfrecord_records(file: File, options: ReadOptions) -> Iterator[Record]:
 
 
 def _feature(feature: Any, options: ReadOptions) -> Any:
-    texts = [value.decode(options.encoding, options.encoding_errors) for value in feature.bytes_list.value]
+    texts = [_decoded(value, options) for value in feature.bytes_list.value]
     values = [*texts, *feature.int64_list.value, *feature.float_list.value]
     return values[0] if len(values) == 1 else values or None
 

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from typing import Any
 
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
@@ -34,7 +35,7 @@ def as_text(cell: Any) -> str:
 
 def as_number(cell: Any) -> float | None:
     """The cell as a finite number, with a decimal point or comma, or None."""
-    text = as_text(cell).replace("\u2212", "-")
+    text = unicodedata.normalize("NFKC", as_text(cell)).replace("\u2212", "-")
     number = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else math.nan
     return number if math.isfinite(number) else None
 
@@ -52,7 +53,7 @@ def as_json(cell: Any) -> Any:
 
 def fold(name: str) -> str:
     """The form in which labels are compared: letter case and outer spaces do not count."""
-    return name.strip().casefold()
+    return unicodedata.normalize("NFC", name.strip().casefold())
 
 
 def is_continuous(cells: list[str]) -> bool:

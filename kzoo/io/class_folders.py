@@ -3,18 +3,19 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 from kzoo.errors import InputError
 from kzoo.io.cells import fold
 from kzoo.io.files import File
 from kzoo.io.notes import Notes, listing
-from kzoo.io.opening import format_of
+from kzoo.io.opening import are_small_texts, format_of
 
 _SPLITS = {"train", "training", "dev", "val", "valid", "validation", "test"}
 
 
 def class_of(file: File) -> str:
-    return os.path.basename(os.path.abspath(_folder(file)))
+    return folder if (folder := os.path.basename(_folder(file))).strip(".") else Path(_folder(file)).resolve().name
 
 
 def files_in_classes(files: Sequence[File], labels: Sequence[str] | None, notes: Notes) -> list[File]:
@@ -27,11 +28,8 @@ def files_in_classes(files: Sequence[File], labels: Sequence[str] | None, notes:
     above = {parent for folder in folders for parent in _parents(folder)}
     examples = [file for file in texts if _folder(file) not in above]
     classes = sorted({class_of(file) for file in examples})
-    if len(classes) == 1:
-        is_subfolder = _folder(examples[0]) != (examples[0].found_under or "").rstrip("/")
-        is_known = fold(classes[0]) in map(fold, labels or ())
-        if not is_known and not (is_subfolder and len(examples) > 1 and os.path.isdir(examples[0].found_under or "")):
-            return []
+    if len(classes) == 1 and not _is_one_class(examples, labels):
+        return []
     if any(folders[folder] > len(examples) for folder in above):
         return []
 
@@ -47,6 +45,13 @@ def files_in_classes(files: Sequence[File], labels: Sequence[str] | None, notes:
     if others := [file.path for file in files if file.path not in kept]:
         notes.say(entry, f"left out what is not a text in a class folder: {listing(others, 5)}.")
     return examples
+
+
+def _is_one_class(files: Sequence[File], labels: Sequence[str] | None) -> bool:
+    """Whether the files of a single folder are examples of one class, and not the shards or columns of a table."""
+    entry = files[0].found_under or ""
+    is_subfolder = os.path.isdir(entry) and _folder(files[0]) != entry.rstrip("/")
+    return is_subfolder or are_small_texts(files) or fold(class_of(files[0])) in map(fold, labels or ())
 
 
 def _folder(file: File) -> str:

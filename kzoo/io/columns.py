@@ -21,34 +21,33 @@ def text_columns(table: Table, options: ReadOptions, paired: bool | None, taken:
     if text is not None and (pair is not None or not paired):
         return [text] if pair is None else [text, pair]
 
-    free = [index for index in range(len(table.columns)) if index not in taken]
-    names = [plain(table.columns[index]) for index in free]
-    usual = [[free[names.index(name)] for name in both] for both in PAIRS if set(both) <= set(names)]
-    prose = [index for index in free if plain(table.columns[index]) not in LABELS and _is_prose(table.sample(index))]
-    nameless = all(name.isdecimal() for name in names) or bool(table.aliases)
+    names = {index: plain(name) for index, name in enumerate(table.columns) if index not in taken}
+    by_name = {name: index for index, name in names.items()}
+    usual = [[by_name[first], by_name[second]] for first, second in PAIRS if {first, second} <= by_name.keys()]
+    possible = [index for index, name in names.items() if name not in LABELS and not is_id(table.columns[index])]
+    worded = [index for index in possible if not _is_numeric(table.sample(index))]
+    prose = [index for index in possible if _is_prose(table.sample(index))]
+    nameless = all(name.isdecimal() for name in names.values()) or bool(table.aliases)
     if paired or pair is not None or (paired is None and (usual or (nameless and len(prose) == 2))):
-        for both in (*usual, prose, free):
+        for both in (*usual, prose, worded):
             if len(both) == 2 and {text, pair} - {None} <= set(both):
                 return both[::-1] if text == both[1] or pair == both[0] else both
         raise _toss_up(table, "the two texts of a pair", "--text_column and --pair_column")
     if usual:
         raise _toss_up(table, "the text, as it holds pairs and one text a row is needed", "--text_column")
 
-    unlabelled = [index for index, name in zip(free, names, strict=True) if name not in LABELS]
-    for candidates in (
-        [index for index, name in zip(free, names, strict=True) if name == "text"],
-        [index for index in prose if plain(table.columns[index]) in TEXTS],
+    chosen = _likeliest(
+        [index for index in possible if names[index] == "text"],
+        [index for index in prose if names[index] in TEXTS],
         prose,
-        [index for index in free if plain(table.columns[index]) in TEXTS],
-        [index for index in unlabelled if any(" " in cell for cell in table.sample(index))],
-        [index for index in unlabelled if not is_id(table.columns[index]) and not _is_numeric(table.sample(index))],
-        free,
-    ):
-        if len(candidates) == 1:
-            return candidates
-        if candidates:
-            break
-    raise _toss_up(table, "the text", "--text_column (and --pair_column, for pairs)")
+        [index for index in possible if names[index] in TEXTS],
+        [index for index in worded if any(" " in cell for cell in table.sample(index))],
+        worded,
+        possible,
+    )
+    if len(chosen) != 1:
+        raise _toss_up(table, "the text", "--text_column (and --pair_column, for pairs)")
+    return chosen
 
 
 def named_label_columns(table: Table, options: ReadOptions) -> list[int]:
@@ -61,21 +60,26 @@ def named_label_columns(table: Table, options: ReadOptions) -> list[int]:
 
 def label_column(table: Table, texts: Collection[int], numeric: bool) -> int:
     """The likeliest column of labels or, if `numeric`, of numbers to regress on."""
+    if len(table.columns) == len(texts):
+        raise InputError(
+            f"{table.path}: found no labels, only {listing([f'column {name!r}' for name in table.columns])}. Give a "
+            "table with a column for --label_column, a folder per class, or a line-aligned file of labels. If each "
+            "line is `label text`, pass --label_column=1."
+        )
     free = [index for index, name in enumerate(table.columns) if index not in texts and not is_id(name)]
     filled = [index for index in free if table.sample(index)]
     fitting = [index for index in filled if (_is_measure if numeric else _is_classes)(table.sample(index))]
-    for candidates in (
+    chosen = _likeliest(
         [index for index in free if plain(table.columns[index]) in SURE_LABELS and (index in fitting or not numeric)],
         [index for index in fitting if plain(table.columns[index]) in LABELS],
         fitting,
         [index for index in filled if plain(table.columns[index]) in LABELS],
         filled,
-    ):
-        if len(candidates) == 1:
-            return candidates[0]
-        if candidates:
-            break
-    raise _toss_up(table, "the target" if numeric else "the labels", "--label_column")
+        free,
+    )
+    if len(chosen) != 1:
+        raise _toss_up(table, "the target" if numeric else "the labels", "--label_column")
+    return chosen[0]
 
 
 def note_columns(table: Table, notes: Notes, texts: list[int], labels: Collection[int] = ()) -> None:
@@ -86,6 +90,11 @@ def note_columns(table: Table, notes: Notes, texts: list[int], labels: Collectio
         if columns
     ]
     notes.say(table.path, "; ".join(chosen) + ".")
+
+
+def _likeliest(*candidates: list[int]) -> list[int]:
+    """The first group that has any column. More than one in it is a toss-up."""
+    return next(filter(None, candidates), [])
 
 
 def _is_prose(cells: list[str]) -> bool:

@@ -1,7 +1,7 @@
 """Raw text for pretraining, as a stream of documents."""
 
 import hashlib
-import statistics
+import os
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -11,12 +11,12 @@ from kzoo.io.columns import note_columns, text_columns
 from kzoo.io.files import File, reading
 from kzoo.io.lines import look_ahead, read_lines
 from kzoo.io.notes import Notes, Skipped
-from kzoo.io.opening import format_of, open_table
+from kzoo.io.opening import are_small_texts, format_of, looks_like_table, open_table, table_from_lines
 from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
 from kzoo.io.sources import Source, describe, list_files
+from kzoo.io.table import Table
 
 MAX_JOINED = 100_000  # Lines are joined into one document up to about this many characters.
-MANY_FILES, SMALL_FILE = 20, 16 << 10
 CHECKED_FILES = 100
 
 _MEANINGS = {
@@ -36,15 +36,12 @@ class Corpus:
         self._progress = (0, self._files[0])  # The bytes in finished files, and the file being read.
         self._reported = False
         self.size_bytes = sum(file.size for file in self._files)
-
-        texts = [file.size for file in self._files if format_of(file) == "text"]
-        # Where some files have a table's extension, the column flag is about those, and plain text stays plain.
-        self._all_are_tables = bool(options.text_column) and len(texts) == len(self._files)
-        small_files = len(texts) >= MANY_FILES and statistics.median(texts) <= SMALL_FILE
-        self._kind = "files" if options.documents == "auto" and small_files else options.documents
+        self._kind = "files" if options.documents == "auto" and are_small_texts(self._files) else options.documents
 
         found, skipped = False, Skipped()
         for count, file in enumerate(self._files, 1):
+            if os.path.exists(file.path) and not os.path.isfile(file.path):
+                raise InputError(f"{file.path} is not a file, and a corpus is read several times. Save it first.")
             found |= next(self._documents(file, skipped), None) is not None
             if found and count >= CHECKED_FILES:
                 break
@@ -84,18 +81,20 @@ class Corpus:
         return digest.hexdigest()
 
     def _documents(self, file: File, skipped: Skipped) -> Iterator[str]:
-        if self._all_are_tables or format_of(file) != "text":
-            return self._cells(file, skipped)
-        lines, kind = read_lines(file, self._options), self._kind
+        options, kind = self._options, self._kind
+        if format_of(file) != "text":
+            return self._cells(open_table(file, options, self._notes), skipped)
+        start, lines = look_ahead(read_lines(file, options))
+        named = [options.text_column] if options.text_column else []
+        if (named or kind == "auto") and looks_like_table(start, named):
+            return self._cells(table_from_lines(file, lines, options, self._notes), skipped)
         if kind == "auto":
-            start, lines = look_ahead(lines)
             kind = "paragraphs" if _has_paragraphs(start) else "lines"
         if self._options.documents == "auto":
             self._notes.say(file.path, f"{_MEANINGS[kind]} (--documents={kind}).")
         return filter(None, map(str.strip, lines)) if kind == "lines" else _joined(lines, kind == "paragraphs")
 
-    def _cells(self, file: File, skipped: Skipped) -> Iterator[str]:
-        table = open_table(file, self._options, self._notes)
+    def _cells(self, table: Table, skipped: Skipped) -> Iterator[str]:
         if not table.columns:
             return
         columns = text_columns(table, self._options, paired=bool(self._options.pair_column))

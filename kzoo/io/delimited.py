@@ -6,7 +6,6 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from kzoo.errors import InputError
 from kzoo.io.cells import as_number, fold
 from kzoo.io.grids import familiar_header, table_from_grid
 from kzoo.io.lines import MAX_LINE, look_ahead
@@ -15,6 +14,7 @@ from kzoo.io.notes import Notes
 from kzoo.io.table import Row, Table
 
 MAX_UNASKED_LABELS = 20
+_NO_SEPARATOR = "\uffff"  # Not a character. In a single column, commas are text even with no quotes around them.
 _FASTTEXT_LABELS = re.compile(r"\s*((?:__label__\S+(?:\s+|$))+)(.*)", re.DOTALL)
 
 
@@ -24,15 +24,18 @@ class Dialect(NamedTuple):
 
 
 COMMAS, SEMICOLONS, TABS = Dialect(",", True), Dialect(";", True), Dialect("\t", False)
-# By format, the likeliest first.
+# By format. The earlier wins a tie: where every row has both a semicolon and a comma, the comma is decimal.
 _DIALECTS = {
-    "csv": (COMMAS, SEMICOLONS, Dialect("\t", True), TABS),
-    "tsv": (TABS, COMMAS, SEMICOLONS),
-    "text": (TABS, COMMAS, SEMICOLONS),
+    "csv": (Dialect("\t", True), TABS, SEMICOLONS, COMMAS),
+    "tsv": (TABS, SEMICOLONS, COMMAS),
+    "text": (TABS, SEMICOLONS, COMMAS),
 }
 
 
-def delimited_table(path: str, form: str, lines: Iterator[str], named: Collection[str], notes: Notes) -> Table:
+def delimited_table(
+    path: str, form: str, lines: Iterator[str], named: Collection[str], notes: Notes, label_first: bool
+) -> Table:
+    """Finds the separator and the header. With `label_first`, the user has said that lines start with a label."""
     start, lines = look_ahead(lines)
     if start and (declared := re.fullmatch(r'(?i)"?sep=(.)"?[,;\s]*', start[0])):
         next(lines)
@@ -41,12 +44,18 @@ def delimited_table(path: str, form: str, lines: Iterator[str], named: Collectio
     found = _find_dialect(start, form, named)
     if found:
         return table_from_grid(path, _split(lines, found, first_line=1), named, notes)
+    if form == "text" and any(map(str.strip, start)) and not _opens_with_a_name(start, named):
+        if label_first or _are_label_lines(start):
+            notes.say(path, "read as `label text` lines.")
+            return Table(path, ["label", "text"], _label_text_rows(lines))
+        return Table(path, ["1"], (Row(number, [line]) for number, line in enumerate(lines, 1)))
+    return table_from_grid(path, _split(lines, Dialect(_NO_SEPARATOR, form == "csv"), first_line=1), named, notes)
+
+
+def _opens_with_a_name(start: list[str], named: Collection[str]) -> bool:
+    """Whether the whole first line is one column's name."""
     first = plain(next((line for line in start if line.strip()), ""))
-    if form == "text" and first and first not in KNOWN and first not in map(plain, named):
-        return _label_text_table(path, start, lines, named, notes)
-    # One column, in which a comma is text even with no quotes around it.
-    rows = _split(lines, _DIALECTS[form][0]._replace(separator="\0"), first_line=1)
-    return table_from_grid(path, rows, named, notes)
+    return first in KNOWN or first in {plain(name) for name in named if not name.isdecimal()}
 
 
 def _find_dialect(start: list[str], form: str, named: Collection[str]) -> Dialect | None:
@@ -61,16 +70,18 @@ def _find_dialect(start: list[str], form: str, named: Collection[str]) -> Dialec
         widths = Counter(map(len, grid))
         width = len(grid[at]) if at is not None else max(widths, key=lambda width: (widths[width], width))
         share = widths[width] / len(rows)
-        # Prose is full of commas, so they part columns only on good evidence.
-        unlikely = form != "csv" and dialect != TABS
-        if unlikely and at is None and (share < 0.95 or _are_label_lines(start) or not _has_bare_column(grid, width)):
-            continue
-        if width > 1 and (at is not None or share >= 0.5):
-            scores[dialect] = (at is not None, share, _has_bare_column(grid, width))
-    best = max(scores, key=scores.__getitem__, default=None)
-    first = plain(next((line for line in start if line.strip()), ""))
-    one_name = first in KNOWN or first in {plain(name) for name in named if not name.isdecimal()}
-    return None if best and one_name and not scores[best][0] else best
+        has_bare_column = _has_bare_column(grid, width)
+        if at is not None:
+            believable = True
+        elif dialect.separator == "\t":
+            believable = share >= 0.5
+        elif form == "csv":  # Prose is full of commas, so they part columns only on good evidence.
+            believable = share >= (0.5 if has_bare_column else 0.95)
+        else:
+            believable = share >= 0.95 and has_bare_column and not _are_label_lines(start)
+        if width > 1 and believable and (at is not None or not _opens_with_a_name(start, named)):
+            scores[dialect] = (at is not None, share, has_bare_column)
+    return max(scores, key=scores.__getitem__, default=None)
 
 
 def _has_bare_column(grid: list[list[str]], width: int) -> bool:
@@ -114,24 +125,14 @@ def _are_label_lines(start: list[str]) -> bool:
     words = [fold(line.split(None, 1)[0]) for line in start if line.strip()]
     if sum(as_number(word) is not None or word.startswith("__label__") for word in words) > 0.9 * len(words):
         return True
-    few = len(set(words)) <= min(MAX_UNASKED_LABELS, max(2, len(words) / 2))
+    few = len(words) > 1 and len(set(words)) <= min(MAX_UNASKED_LABELS, max(2, len(words) / 2))
     return few and not any(re.search(r"[,;]", word) for word in words)
 
 
-def _label_text_table(path: str, start: list[str], lines: Iterator[str], named: Collection[str], notes: Notes) -> Table:
-    if not named and not _are_label_lines(start):
-        raise InputError(
-            f"{path}: found no labels. Give a table, `label text` lines, a folder per class, or a file of texts with "
-            "a line-aligned file of labels. If each line does start with its label, pass --label_column=1."
-        )
-
-    def rows() -> Iterator[Row]:
-        for number, line in enumerate(lines, 1):
-            if marked := _FASTTEXT_LABELS.fullmatch(line):
-                labels = marked[1].split()
-                yield Row(number, [labels if len(labels) > 1 else labels[0], marked[2]])
-            else:
-                yield Row(number, [*line.split(None, 1), "", ""][:2])
-
-    notes.say(path, "read as `label text` lines.")
-    return Table(path, ["label", "text"], rows())
+def _label_text_rows(lines: Iterator[str]) -> Iterator[Row]:
+    for number, line in enumerate(lines, 1):
+        if marked := _FASTTEXT_LABELS.fullmatch(line):
+            labels = marked[1].split()
+            yield Row(number, [labels if len(labels) > 1 else labels[0], marked[2]])
+        else:
+            yield Row(number, [*line.split(None, 1), "", ""][:2])

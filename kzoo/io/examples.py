@@ -14,7 +14,7 @@ from kzoo.io.files import File
 from kzoo.io.lines import read_lines
 from kzoo.io.names import LABELS, plain
 from kzoo.io.notes import Notes, Skipped
-from kzoo.io.opening import aligned_table, column_names, format_of, names_a_file, open_table
+from kzoo.io.opening import aligned_table, column_names, format_of, looks_like_table, names_a_file, open_table
 from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
 from kzoo.io.sources import Source, describe, list_files
 from kzoo.io.table import Table
@@ -51,6 +51,7 @@ class _Raw(NamedTuple):
     place: str
     texts: list[str]
     cell: Any
+    fault: str | None = None
 
 
 def read_examples(
@@ -74,16 +75,7 @@ def read_examples(
         raise InputError(f"target must be auto, label, labels or number, not {target!r}.")
     notes, skipped = Notes(), Skipped()
     files = list_files(source, notes)
-    if not options.named_columns and (in_classes := files_in_classes(files, labels, notes)):
-        if paired:
-            raise InputError(f"{describe(source)} has one text a file, but the model takes pairs. Give it a table.")
-        rows = [_Raw(file.path, [as_text("\n".join(read_lines(file, options)))], class_of(file)) for file in in_classes]
-    else:
-        rows = []
-        for table in _tables(files, options, notes):
-            if table.columns:
-                rows += _table_rows(table, options, target == "number", paired, notes, skipped)
-                paired = len(rows[0].texts) == 2 if rows else paired
+    rows = _raw_rows(files, options, target == "number", labels, paired, notes)
     if target == "auto":
         target = "labels" if options.label_separator or any(isinstance(row.cell, list) for row in rows) else "label"
     if target == "number":
@@ -93,11 +85,13 @@ def read_examples(
     for row in rows:
         value = as_number(row.cell) if target == "number" else split_labels(row.cell, options.label_separator)
         if not all(row.texts):
-            skipped.add(row.place, "no text")
+            skipped.add(row.place, row.fault or "no text")
         elif value is None:
             skipped.add(row.place, f"the target {as_text(row.cell)[:40]!r} is not a number")
         elif target == "label" and not value:
             skipped.add(row.place, "no label")
+        elif isinstance(value, tuple) and len(value) > 2 and set(value) <= {"0", "1"}:
+            raise InputError(f"{row.place}: the labels are a list of 0s and 1s. List the names of the labels instead.")
         elif target == "label" and isinstance(value, tuple) and len(value) > 1:
             raise InputError(f"{row.place} has several labels, but the model takes one a row. Check --label_column.")
         else:
@@ -106,7 +100,8 @@ def read_examples(
         raise InputError(f"{describe(source)} has no usable rows. {skipped}".strip())
     skipped.report()
 
-    targets, names = [row.cell for row in kept], list[str]()
+    targets: list[Any] = [row.cell for row in kept]
+    names: list[str] = []
     if target != "number":
         targets, names = settle_labels(targets, [row.place for row in kept], labels)
         if target == "label":
@@ -115,6 +110,35 @@ def read_examples(
             check_classes(describe(source), targets, names, single=target == "label")
     pairs = [row.texts[1] for row in kept] if len(kept[0].texts) == 2 else None
     return Examples([row.texts[0] for row in kept], pairs, targets, target, names)
+
+
+def _raw_rows(
+    files: list[File],
+    options: ReadOptions,
+    numeric: bool,
+    labels: Sequence[str] | None,
+    paired: bool | None,
+    notes: Notes,
+) -> list[_Raw]:
+    if not _has_named_columns(files, options) and (in_classes := files_in_classes(files, labels, notes)):
+        if paired:
+            raise InputError(f"{in_classes[0].found_under} has one text a file, but pairs are needed. Give a table.")
+        return [_Raw(file.path, [as_text("\n".join(read_lines(file, options)))], class_of(file)) for file in in_classes]
+    rows: list[_Raw] = []
+    for table in _tables(files, options, notes):
+        if table.columns:
+            rows += _table_rows(table, options, numeric, paired, notes)
+            paired = len(rows[0].texts) == 2 if rows else paired
+    return rows
+
+
+def _has_named_columns(files: list[File], options: ReadOptions) -> bool:
+    """Whether the column flags are about these files. They may be meant for another source of the same run."""
+    if not options.named_columns:
+        return False
+    if format_of(files[0]) != "text" or (len(files) <= MAX_ALIGNED_FILES and names_a_file(files, options)):
+        return True
+    return looks_like_table(list(islice(read_lines(files[0], options), 100)), options.named_columns)
 
 
 def _tables(files: list[File], options: ReadOptions, notes: Notes) -> Iterator[Table]:
@@ -134,9 +158,7 @@ def _has_label_file(files: list[File], options: ReadOptions) -> bool:
     return any(any(start) and all(re.fullmatch(r"[^\s,;]*|-?\d+,\d+", line) for line in start) for start in starts)
 
 
-def _table_rows(
-    table: Table, options: ReadOptions, numeric: bool, paired: bool | None, notes: Notes, skipped: Skipped
-) -> Iterator[_Raw]:
+def _table_rows(table: Table, options: ReadOptions, numeric: bool, paired: bool | None, notes: Notes) -> Iterator[_Raw]:
     targets = named_label_columns(table, options)
     texts = text_columns(table, options, paired, taken=targets)
     targets = targets or [label_column(table, texts, numeric)]
@@ -149,7 +171,7 @@ def _table_rows(
     for row in table.rows:
         place = table.place(row)
         if row.fault:
-            skipped.add(place, row.fault)
+            yield _Raw(place, [""] * len(texts), None, row.fault)
         elif not row.is_blank:
             cells = [row.cells[column] for column in targets]
             cell = cells[0] if len(cells) == 1 else list(flagged_labels(names, cells, place))

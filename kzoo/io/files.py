@@ -67,7 +67,7 @@ class File:
         return re.sub(r"(?i)\.gz$", "", os.path.basename(self.path))
 
     @contextmanager
-    def open(self) -> Iterator[io.BufferedReader | gzip.GzipFile]:
+    def open(self) -> Iterator["io.BufferedReader[Any] | gzip.GzipFile"]:
         """The content, decompressed."""
         with reading(self.path), self.open_stored() as stored:
             stream = io.BufferedReader(_Tracked(stored, self), BUFFER_BYTES)

@@ -15,8 +15,11 @@ from kzoo.io.table import Row, Table
 MAX_TITLE_ROWS = 12
 
 
-def table_from_grid(path: str, rows: Iterator[Row], named: Collection[str], notes: Notes, unit: str = "line") -> Table:
+def table_from_grid(
+    path: str, rows: Iterator[Row], named: Collection[str], notes: Notes, is_sheet: bool = False
+) -> Table:
     """Makes a table of raw rows, which may start with a title and a header. `named` are the columns asked for."""
+    unit = "row" if is_sheet else "line"
     start, rows = look_ahead(rows, Row.size)
     filled = [row for row in start if not row.fault and not row.is_blank]
     if not filled:
@@ -27,13 +30,14 @@ def table_from_grid(path: str, rows: Iterator[Row], named: Collection[str], note
         at = _unfamiliar_header(path, grid, named)
     if at is None:
         notes.say(path, "found no header, so the columns go by their numbers.")
-        width = Counter(map(len, grid)).most_common(1)[0][0]
-        return Table(path, [str(index + 1) for index in range(width)], _fitted(rows, [""] * width), unit)
-    if at:
-        notes.say(path, f"the header is {unit} {filled[at].number}; what is above it is taken as a title.")
-    header = grid[at]
-    body = islice(rows, start.index(filled[at]) + 1, None)
-    return Table(path, [name or str(index + 1) for index, name in enumerate(header)], _fitted(body, header), unit)
+        header = [""] * Counter(map(len, grid)).most_common(1)[0][0]
+    else:
+        if at:
+            notes.say(path, f"the header is {unit} {filled[at].number}; what is above it is taken as a title.")
+        header, rows = grid[at], islice(rows, start.index(filled[at]) + 1, None)
+    if is_sheet:  # A sheet's cells cannot slip sideways, so one beside the table is a remark and not a fault.
+        rows = (row._replace(cells=row.cells[: len(header)]) for row in rows)
+    return Table(path, [name or str(index + 1) for index, name in enumerate(header)], _fitted(rows, header), unit)
 
 
 def familiar_header(grid: list[list[str]], named: Collection[str]) -> int | None:
@@ -55,9 +59,8 @@ def familiar_header(grid: list[list[str]], named: Collection[str]) -> int | None
 
 def _unfamiliar_header(path: str, grid: list[list[str]], named: Collection[str]) -> int | None:
     """The first full row is a header if it stands out from a column of numbers or of labels."""
-    at = next(
-        (index for index, row in enumerate(grid[:MAX_TITLE_ROWS]) if _filled(row) >= min(2, _usual_width(grid))), 0
-    )
+    full = min(2, _usual_width(grid))
+    at = next((index for index, row in enumerate(grid[:MAX_TITLE_ROWS]) if _filled(row) >= full), 0)
     first, stands_out = grid[at], False
     if not _could_be_header(first) or len(grid) == at + 1:
         return None
@@ -67,7 +70,7 @@ def _unfamiliar_header(path: str, grid: list[list[str]], named: Collection[str])
             return None
         numbers = sum(as_number(cell) is not None for cell in below)
         singles = sum(count == 1 for count in Counter(below).values())
-        stands_out |= numbers > len(below) / 2 or singles < len(below) / 10
+        stands_out |= numbers > len(below) / 2 or singles < len(below) / 4
     if stands_out:
         return at
     if named or any(len(name.split()) > 1 for name in first):

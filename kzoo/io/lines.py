@@ -20,8 +20,8 @@ T = TypeVar("T")
 def read_lines(file: File, options: ReadOptions) -> Iterator[str]:
     """Streams the lines, without their ends. Only LF, CRLF and CR end a line."""
     with file.open() as stream:
-        # Text has no zero bytes, except in encodings that spend several bytes on every character.
-        if b"\0" in stream.peek(1024)[:1024] and b"\0" not in "a".encode(options.encoding):
+        # UTF-16 and UTF-32 text is full of zero bytes too.
+        if _is_binary(stream.peek(1024)[:1024]) and b"\0" not in "a".encode(options.encoding):
             raise InputError(
                 f"{file.path}, line 1: this is a binary file, not {options.encoding} text. Leave it out or, if it was "
                 'saved as "Unicode text", pass --encoding=utf-16 (--encoding_errors cannot mend this).'
@@ -39,6 +39,11 @@ def read_lines(file: File, options: ReadOptions) -> Iterator[str]:
             if isinstance(error, UnicodeDecodeError):  # The decoder works a block ahead of the lines.
                 number += len(re.findall(rb"\r\n?|\n", error.object[: error.start]))
             raise undecodable(f"{file.path}, line {number}", options) from None
+
+
+def _is_binary(start: bytes) -> bool:
+    """Whether there is a zero byte among many control codes. Exports do leave the odd one in text."""
+    return b"\0" in start and len(re.findall(rb"[\0-\x08\x0e-\x1a\x1c-\x1f]", start)) > len(start) / 50
 
 
 def too_long(place: str) -> InputError:

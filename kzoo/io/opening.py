@@ -2,14 +2,14 @@
 
 import os
 import re
+import statistics
 from collections.abc import Collection, Iterator, Sequence
-from itertools import zip_longest
 
 from kzoo.errors import InputError
 from kzoo.io.binary import parquet_records, tfrecord_records, worksheet_rows
 from kzoo.io.delimited import delimited_table
 from kzoo.io.files import File
-from kzoo.io.grids import table_from_grid
+from kzoo.io.grids import MAX_TITLE_ROWS, table_from_grid
 from kzoo.io.lines import look_ahead, read_lines
 from kzoo.io.names import plain
 from kzoo.io.notes import Notes, listing
@@ -17,6 +17,9 @@ from kzoo.io.options import ReadOptions
 from kzoo.io.records import json_table, table_from_records
 from kzoo.io.table import Row, Table
 
+MANY_FILES, SMALL_FILE = 20, 16 << 10
+
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 _FORMATS = {
     "csv": "csv",
     "tsv": "tsv",
@@ -39,18 +42,43 @@ def format_of(file: File) -> str:
     return _FORMATS.get(os.path.splitext(name)[1][1:].lower(), "text")
 
 
+def are_small_texts(files: Sequence[File]) -> bool:
+    """Whether there are many small files of plain text, as when each holds one review or article."""
+    sizes = [file.size for file in files if format_of(file) == "text"]
+    return len(sizes) >= MANY_FILES and statistics.median(sizes) <= SMALL_FILE
+
+
+def looks_like_table(start: list[str], named: Collection[str]) -> bool:
+    """Whether a file with no table's extension opens as JSON does, or has a header or tabs for the named columns."""
+    top = [line for line in start if line.strip()][:MAX_TITLE_ROWS]
+    if _JSON_START.match("".join(top)):
+        return True
+    if not named or not top:
+        return False
+    cells = {plain(cell) for line in top for cell in re.split(r"[\t,;]", line)}
+    return "\t" in top[0].strip() or any(name.isdecimal() or plain(name) in cells for name in named)
+
+
 def open_table(file: File, options: ReadOptions, notes: Notes, also_named: Collection[str] = ()) -> Table:
     form, named = format_of(file), [*options.named_columns, *also_named]
     if form == "parquet":
-        return table_from_records(file.path, parquet_records(file), "row")
+        return table_from_records(file.path, parquet_records(file, options), "row")
     if form == "tfrecord":
         return table_from_records(file.path, tfrecord_records(file, options), "record")
     if form == "xlsx":
-        return table_from_grid(file.path, worksheet_rows(file, options, notes), named, notes, "row")
-    start, lines = look_ahead(read_lines(file, options))
-    if form == "json" or (form == "text" and re.match(r'\s*(\[\s*)?\{\s*"', "".join(start[:10]))):
+        return table_from_grid(file.path, worksheet_rows(file, options, notes), named, notes, is_sheet=True)
+    return table_from_lines(file, read_lines(file, options), options, notes, also_named)
+
+
+def table_from_lines(
+    file: File, lines: Iterator[str], options: ReadOptions, notes: Notes, also_named: Collection[str] = ()
+) -> Table:
+    form = format_of(file)
+    start, lines = look_ahead(lines)
+    if form == "json" or (form == "text" and looks_like_table(start, named=())):
         return json_table(file.path, lines)
-    return delimited_table(file.path, form, lines, named, notes)
+    named = [*options.named_columns, *also_named]
+    return delimited_table(file.path, form, lines, named, notes, label_first=options.label_column == "1")
 
 
 def column_names(files: Sequence[File]) -> list[str]:
@@ -69,21 +97,23 @@ def names_a_file(files: Sequence[File], options: ReadOptions) -> bool:
 
 def aligned_table(files: Sequence[File], options: ReadOptions) -> Table:
     """A table with one file for each column."""
+    lengths = [_count_lines(file, options) for file in files]
+    # Blank lines at the end of a file shift nothing.
+    if max(filled for filled, _ in lengths) > min(total for _, total in lengths):
+        counts = [f"{file.path} has {total:,}" for file, (_, total) in zip(files, lengths, strict=True)]
+        raise InputError(f"Line-aligned files must have the same number of lines, but {listing(counts)}.")
+    columns = zip(*(read_lines(file, options) for file in files), strict=False)
+    rows = (Row(number, list(cells)) for number, cells in enumerate(columns, 1))
+    return Table(" + ".join(file.path for file in files), column_names(files), rows, aliases=_aliases(files))
 
-    def rows() -> Iterator[Row]:
-        counts = [0] * len(files)  # Up to each file's last line with text: blank lines at the end harm nothing.
-        shortest = None
-        for number, lines in enumerate(zip_longest(*(read_lines(file, options) for file in files)), 1):
-            counts = [number if line and line.strip() else count for line, count in zip(lines, counts, strict=True)]
-            if None not in lines:
-                yield Row(number, list(lines))
-            elif shortest is None:
-                shortest = number - 1
-        if shortest is not None and max(counts) > shortest:
-            lengths = [f"{file.path} has {count:,}" for file, count in zip(files, counts, strict=True)]
-            raise InputError(f"Line-aligned files must have the same number of lines, but {listing(lengths)}.")
 
-    return Table(" + ".join(file.path for file in files), column_names(files), rows(), aliases=_aliases(files))
+def _count_lines(file: File, options: ReadOptions) -> tuple[int, int]:
+    """The numbers of the last line with text, and of the last line."""
+    filled = total = 0
+    for total, line in enumerate(read_lines(file, options), 1):
+        if line.strip():
+            filled = total
+    return filled, total
 
 
 def _aliases(files: Sequence[File]) -> dict[str, int]:

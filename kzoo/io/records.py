@@ -63,13 +63,16 @@ def _json_lines(lines: Iterator[str]) -> Iterator[Record]:
 
 def _values(path: str, lines: Iterator[str]) -> Iterator[Record]:
     """Streams the items of an array, or objects that follow one another, holding a block of lines at a time."""
-    text, at, number, in_array = "", 0, 1, False
+    text, at, number = "", 0, 1
+    in_array = closed = False
     while True:
         start = _BETWEEN_VALUES.match(text, at).end()  # type: ignore[union-attr]
         number += text.count("\n", at, start)
         at = start
+        if closed and at < len(text):
+            raise InputError(f"{path}, line {number}: more follows the JSON array. Use one array, or an object a line.")
         if text.startswith("]" if in_array else "[", at):
-            in_array, at = not in_array, at + 1
+            in_array, closed, at = not in_array, in_array, at + 1
             continue
         try:
             value, end = _DECODER.raw_decode(text, at)

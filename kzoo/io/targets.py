@@ -32,9 +32,8 @@ def flagged_labels(names: Sequence[str], cells: Sequence[Any], place: str) -> tu
 def check_numbers(cells: Sequence[Any], places: Sequence[str]) -> None:
     """Refuses thousands separators, because 1,234 could be read a thousand times too small."""
     texts = [as_text(cell) for cell in cells]
-    commas_are_decimal = any(
-        "," in text and as_number(text) is not None and not _THOUSANDS.fullmatch(text) for text in texts
-    )
+    with_comma = (text for text in texts if "," in text and as_number(text) is not None)
+    commas_are_decimal = any(not _THOUSANDS.fullmatch(text) for text in with_comma)
     for text, place in zip(texts, places, strict=True):
         grouped = as_number(text) is None and _GROUPED.fullmatch(text)
         if grouped or (not commas_are_decimal and _THOUSANDS.fullmatch(text)):

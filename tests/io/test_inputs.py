@@ -1,0 +1,92 @@
+import datetime
+import io
+import json
+import os
+
+import openpyxl
+import pytest
+
+from kzoo.errors import InputError
+from kzoo.io import InputRow, ReadOptions, read_inputs
+
+
+def texts(source, **options):
+    return [row.text for row in read_inputs(source, ReadOptions(**options))]
+
+
+def test_a_text_a_line(write):
+    lines = ["text", "", "0 a,b\tc", '{"text": 1}', "x\x85y\u2028z", ""]
+    assert texts(write("a.txt", "\r\n".join(lines) + "\r\n")) == lines
+
+
+def test_standard_input(monkeypatch):
+    def feed(data):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
+
+    feed("\ufeffcafé\n\nb".encode())
+    assert texts(None) == ["café", "", "b"]
+    feed(b"id,review\n1,caf\xe9\n")
+    assert texts(None, text_column="review", encoding="cp1252") == ["café"]
+
+
+def test_standard_input_does_not_wait_for_its_end(monkeypatch):
+    reader, writer = os.pipe()
+    os.set_blocking(reader, False)  # So that a reader which asks for more fails, and does not hang.
+    with open(reader) as stdin, open(writer, "wb", buffering=0) as pipe:
+        monkeypatch.setattr("sys.stdin", stdin)
+        rows = read_inputs(None)
+        for text in ("first", "second"):
+            pipe.write(f"{text}\n".encode())
+            assert next(rows).text == text
+
+
+def test_empty_cells_and_rows_stay(write):
+    rows = read_inputs(write("a.csv", "ID,text\n007,a\n008,\n\n009,b\n"), keep_columns=["id"])
+    assert [(row.text, row.kept["id"]) for row in rows] == [("a", "007"), ("", "008"), ("", ""), ("b", "009")]
+    assert texts(write("a.jsonl", '{"text": "a"}\n\n{"text": null}\n{}\n')) == ["a", "", "", ""]
+
+
+def test_one_column_keeps_its_commas_and_first_row(write):
+    lines = ["Well made, and moving too", "Dull from start to end", "Long, but worth the time", "Not for me"]
+    assert texts(write("a.csv", "\n".join(lines))) == lines
+    assert texts(write("a.csv", "\n".join(["Text", *lines]))) == lines
+    assert texts(write("a.txt", "\n".join(lines)), text_column="1") == lines
+    with pytest.raises(InputError, match="no column 'text'"):
+        texts(write("a.txt", "\n".join(lines)), text_column="text")
+
+
+def test_kept_cells_are_json(write, tmp_path):
+    (row,) = read_inputs(write("a.jsonl", '{"text": "a", "id": 7, "x": [1.50, NaN]}'), keep_columns=["id", "x"])
+    assert json.dumps(row.kept) == '{"id": 7, "x": [1.5, null]}'
+    book = openpyxl.Workbook()
+    book.active.append(["day", "text"])
+    book.active.append([datetime.datetime(2024, 1, 2), "a"])
+    book.active["B9"].number_format = "0.0"
+    book.save(tmp_path / "a.xlsx")
+    rows = list(read_inputs(tmp_path / "a.xlsx", keep_columns=["day"]))
+    assert rows == [InputRow("a", None, {"day": "2024-01-02 00:00:00"})]
+
+
+def test_pairs(write):
+    expected = [InputRow("a", "b"), InputRow("", ""), InputRow("c", "")]
+    for source in (
+        write("a.txt", "a\tb\n\nc\t\n"),
+        write("a.csv", "sentence2,sentence1\nb,a\n,\n,c\n"),
+        [write("first.txt", "a\n\nc\n"), write("second.txt", "b\n\n\n")],
+    ):
+        assert list(read_inputs(source, paired=True)) == expected
+    for line in ("no tab", "a\tb\tc"):
+        with pytest.raises(InputError, match=r"line 2: .*one tab between"):
+            list(read_inputs(write("a.txt", f"a\tb\n{line}\n"), paired=True))
+
+
+def test_a_malformed_row_is_refused_and_not_skipped(write):
+    with pytest.raises(InputError, match="line 3: 3 cells where 2"):
+        texts(write("a.csv", "id,text\n1,a\n2,b,c\n"))
+
+
+def test_faults_show_before_the_first_row_is_asked_for(write, tmp_path):
+    with pytest.raises(InputError, match="No such file"):
+        read_inputs(tmp_path / "absent")
+    with pytest.raises(InputError, match="--keep_columns to one of: id, text"):
+        read_inputs(write("a.csv", "id,text\n1,a\n"), keep_columns=["key"])
