@@ -1,0 +1,208 @@
+"""A corpus, tokenized once and kept on disk.
+
+A cache is a folder of shards and an index. A shard is a flat array of ids in which each document stands
+between two marks, `vocab_size` and `vocab_size + 1`. No text can spell those, as it can `[CLS]` or `[SEP]`.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import hashlib
+import heapq
+import json
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import filelock
+import numpy as np
+import tensorflow as tf
+
+from kzoo.errors import InputError
+from kzoo.io import Corpus
+from kzoo.io.writing import is_local, make_folder, read_file, staged_folder, write_files
+from kzoo.tokenizers import Tokenizer
+
+log = logging.getLogger("kzoo")
+
+SHARD_TOKENS = 2**18
+HELD_OUT_SHARE, HELD_OUT_TOKENS = 0.05, 250_000  # whichever is less
+_LAYOUT = 1  # part of the key: a change of layout rebuilds caches
+_INDEX = "index.json"
+_BATCH_CHARACTERS = 2**18
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenCache:
+    """Tokenized text, as `tokenize_corpus` returns it."""
+
+    prefix: str  # shard n is the file at this path plus n
+    shard_sizes: list[int]
+    counts: list[int]  # how often each id occurs
+    documents: int
+    fingerprint: str
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.counts)
+
+    @property
+    def marks(self) -> tuple[int, int]:
+        """The ids that open and close a document."""
+        return len(self.counts), len(self.counts) + 1
+
+    @property
+    def dtype(self) -> np.dtype:
+        return _dtype(len(self.counts))
+
+
+def default_cache_dir() -> str:
+    return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "kzoo")
+
+
+def tokenize_corpus(
+    corpus: Corpus, tokenizer: Tokenizer, cache_dir: str | os.PathLike | None = None, *, hold_out: bool = False
+) -> tuple[TokenCache, TokenCache | None]:
+    """The corpus's tokens and, with `hold_out`, those of some whole documents that are left out of the first.
+
+    The work is done only if `cache_dir` has no whole cache for this text and this tokenizer.
+    """
+    key = hashlib.sha256(f"{_LAYOUT} {corpus.fingerprint()} {tokenizer.fingerprint()} {hold_out}".encode()).hexdigest()
+    cache_dir = os.fspath(cache_dir or default_cache_dir())
+    folder = os.path.join(os.path.abspath(cache_dir) if is_local(cache_dir) else cache_dir, f"tokens-{key[:24]}")
+    if parts := _open(folder, key):
+        log.info("Reusing the tokens in %s", folder)
+        return parts[0], parts[1] if hold_out else None
+    make_folder(cache_dir)
+    with filelock.FileLock(folder + ".lock") if is_local(folder) else contextlib.nullcontext():
+        if not _open(folder, key):  # another run may have held the lock
+            log.info("Tokenizing into %s", folder)
+            with staged_folder(folder) as staging:
+                _build(staging, corpus, tokenizer, hold_out)
+    parts = _open(folder, key)
+    return parts[0], parts[1] if hold_out else None
+
+
+def _dtype(vocab_size: int) -> np.dtype:
+    return np.dtype("<u2" if vocab_size + 2 <= 2**16 else "<i4")
+
+
+def _open(folder: str, key: str) -> list[TokenCache]:
+    """The parts of a cache; none if it is absent or not whole."""
+    try:
+        index = json.loads(read_file(os.path.join(folder, _INDEX)))
+        parts = [TokenCache(os.path.join(folder, f"{name}-"), **index[name], fingerprint=key + name) for name in index]
+        shards = [(f"{p.prefix}{n}", size * p.dtype.itemsize) for p in parts for n, size in enumerate(p.shard_sizes)]
+        with ThreadPoolExecutor(16) as pool:
+            whole = all(pool.map(lambda shard: tf.io.gfile.stat(shard[0]).length == shard[1], shards))
+    except (OSError, ValueError, TypeError, tf.errors.NotFoundError):
+        return []
+    return parts if whole else []
+
+
+def _build(folder: str, corpus: Corpus, tokenizer: Tokenizer, hold_out: bool) -> None:
+    train, held = (_ShardWriter(folder, name, tokenizer.vocab_size) for name in ("train", "held"))
+    documents = (ids for ids in _tokenized(corpus, tokenizer) if ids.size)
+    for ids in _without_held_out(documents, held.add) if hold_out else documents:
+        train.add(ids)
+    if not train.documents and held.documents:
+        raise InputError(
+            "The corpus is a single document, so none can be held out. Give --valid, or --documents=lines."
+        )
+    if not train.documents:
+        raise InputError("The corpus is empty: the tokenizer finds no token in it.")
+    index = {"train": train.finish(), **({"held": held.finish()} if hold_out else {})}
+    write_files(folder, {_INDEX: json.dumps(index).encode()})
+
+
+def _tokenized(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    """Each text's ids, in order. TensorFlow lets go of the GIL, so threads use all the cores."""
+    encode = tf.function(lambda batch: tokenizer(batch), autograph=False)
+    encode = encode.get_concrete_function(tf.TensorSpec([None], tf.string))
+
+    def work(batch: list[str]) -> list[np.ndarray]:
+        ids = encode(tf.constant([text.encode(errors="replace") for text in batch]))
+        return np.split(ids.values.numpy(), ids.row_splits.numpy()[1:-1])
+
+    threads = min(32, os.cpu_count() or 1)
+    with ThreadPoolExecutor(threads) as pool:
+        pending: collections.deque = collections.deque()
+        for batch in _batched(texts):
+            pending.append(pool.submit(work, batch))
+            if len(pending) > 2 * threads:
+                yield from pending.popleft().result()
+        for future in pending:
+            yield from future.result()
+
+
+def _batched(texts: Iterable[str]) -> Iterator[list[str]]:
+    batch, size = [], 0
+    for text in texts:
+        batch.append(text)
+        size += len(text)
+        if size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _without_held_out(documents: Iterable[np.ndarray], hold: Callable[[np.ndarray], None]) -> Iterator[np.ndarray]:
+    """Holds the documents with the highest hashes: a fair sample in one pass, with duplicates on one side."""
+    held: dict[bytes, list[np.ndarray]] = {}
+    hashes: list[bytes] = []  # a heap of the keys of `held`
+    floor, held_tokens, all_tokens = b"", 0, 0
+
+    def release(limit: float) -> Iterator[np.ndarray]:
+        nonlocal floor, held_tokens
+        while held_tokens > limit and len(held) > 1:
+            floor = heapq.heappop(hashes)
+            held_tokens -= sum(ids.size for ids in held[floor])
+            yield from held.pop(floor)
+
+    for ids in documents:
+        all_tokens += ids.size
+        digest = hashlib.blake2b(ids.tobytes(), digest_size=8).digest()
+        if digest <= floor:
+            yield ids
+            continue
+        if digest not in held:
+            heapq.heappush(hashes, digest)
+        held.setdefault(digest, []).append(ids.copy())  # a view would keep its whole batch alive
+        held_tokens += ids.size
+        yield from release(HELD_OUT_TOKENS)
+    yield from release(HELD_OUT_SHARE * all_tokens)
+    for copies in held.values():
+        for ids in copies:
+            hold(ids)
+
+
+class _ShardWriter:
+    def __init__(self, folder: str, name: str, vocab_size: int) -> None:
+        self._folder, self._name, self._vocab_size = folder, name, vocab_size
+        self._buffer, self._filled = np.empty(SHARD_TOKENS, _dtype(vocab_size)), 0
+        self._sizes: list[int] = []
+        self._counts = np.zeros(vocab_size + 2, np.int64)
+        self.documents = 0
+
+    def add(self, ids: np.ndarray) -> None:
+        """A document that crosses into the next shard is closed and opened again, so shards go in any order."""
+        self.documents += 1
+        while ids.size:
+            if self._filled + 3 > SHARD_TOKENS:
+                self._flush()
+            start, size = self._filled + 1, min(ids.size, SHARD_TOKENS - self._filled - 2)
+            self._buffer[start : start + size], ids = ids[:size], ids[size:]
+            self._buffer[start - 1], self._buffer[start + size] = self._vocab_size, self._vocab_size + 1
+            self._filled += size + 2
+
+    def _flush(self) -> None:
+        shard, self._filled = self._buffer[: self._filled], 0
+        write_files(self._folder, {f"{self._name}-{len(self._sizes)}": shard.tobytes()})
+        self._sizes.append(shard.size)
+        self._counts += np.bincount(shard, minlength=self._counts.size)
+
+    def finish(self) -> dict[str, object]:
+        self._flush()
+        return {"shard_sizes": self._sizes, "counts": self._counts[:-2].tolist(), "documents": self.documents}

@@ -1,0 +1,148 @@
+"""Batches for classification and regression, from a table or labelled folders."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import tensorflow as tf
+
+from kzoo.data.seeking import FOREVER, finish, key_of, no_autograph, permutation, require_positive, seekable
+from kzoo.data.windows import check_lengths, classifier_inputs, is_cut, packed_lengths
+from kzoo.errors import InputError
+from kzoo.io import Examples, ReadOptions, Source, read_examples
+from kzoo.tokenizers import Tokenizer
+
+log = logging.getLogger("kzoo")
+
+_POOL = 50  # batches whose rows are sorted by length together
+
+
+@no_autograph
+def classification(
+    data: Source | Examples,
+    tokenizer: Tokenizer,
+    *,
+    labels: Sequence[str] | None = None,
+    target: Literal["auto", "label", "labels", "number"] = "auto",
+    seq_len: int = 128,
+    windows: int = 1,
+    batch_size: int = 32,
+    training: bool = True,
+    class_weights: Mapping[str, float] | Literal["balanced"] | None = None,
+    fixed_shapes: bool = False,
+    seed: int = 0,
+    options: ReadOptions | None = None,
+) -> tf.data.Dataset:
+    """One pass over labelled texts or pairs, padded only as far as each batch needs.
+
+    Args:
+        data: files, or `Examples` already read.
+        labels: the classifier's labels, which fix the order of the classes. By default, those found, sorted.
+        target: one "label" a row, several "labels", or a "number".
+        seq_len, windows: a longer text is spread over up to `windows` rows of `seq_len` tokens, and cut there.
+        training: shuffles on each pass, and batches rows of like length. If false, rows keep their order.
+        class_weights: a weight by label, or "balanced" for the inverse of its frequency.
+        fixed_shapes: pads every batch to the full size, as a TPU needs. Added rows have weight 0.
+        options: how to read the files.
+    """
+    require_positive(batch_size=batch_size)
+    check_lengths(seq_len, windows)
+    if not isinstance(data, Examples):
+        data = read_examples(data, options or ReadOptions(), target=target, labels=labels)
+    labels = list(labels or data.labels)
+    targets = encode_targets(data, labels)
+    weights = _row_weights(data, labels, targets, class_weights)
+    ids, pair_ids = (None if texts is None else _tokenize(texts, tokenizer) for texts in (data.texts, data.pairs))
+    report_cut(int(np.sum(is_cut(ids, pair_ids, seq_len, windows))), len(data.texts), seq_len, windows)
+    lengths = tf.minimum(packed_lengths(ids, pair_ids), seq_len * windows)
+    rows, steps = len(data.texts), math.ceil(len(data.texts) / batch_size)
+
+    def make_batch(index: tf.Tensor) -> tuple[Any, Any, Any]:
+        weight = tf.gather(weights, index)
+        if fixed_shapes:
+            filler = [[0, batch_size - tf.size(index)]]
+            index, weight = (tf.ensure_shape(tf.pad(x, filler), [batch_size]) for x in (index, weight))
+        pair = None if pair_ids is None else tf.gather(pair_ids, index)
+        inputs = classifier_inputs(tokenizer, tf.gather(ids, index), pair, seq_len, windows)
+        if fixed_shapes:
+            shape = [batch_size, seq_len] if windows == 1 else [batch_size, windows, seq_len]
+            inputs = {name: _pad_to(value, shape) for name, value in inputs.items()}
+        return inputs, tf.gather(targets, index), weight
+
+    def shuffled(epoch: tf.Tensor) -> tf.data.Dataset:
+        order = permutation(rows, key_of(seed, epoch, 0))
+        pool = tf.range(rows, dtype=tf.int64) // (_POOL * batch_size)
+        order = tf.gather(order, tf.argsort(pool * 2**32 + tf.cast(tf.gather(lengths, order), tf.int64), stable=True))
+        starts = tf.data.Dataset.from_tensor_slices(permutation(steps, key_of(seed, epoch, 1)) * batch_size)
+        return starts.map(lambda start: order[start : start + batch_size])
+
+    @no_autograph
+    def from_step(step: int) -> tf.data.Dataset:
+        indices = tf.data.Dataset.range(step // steps, FOREVER).flat_map(shuffled).skip(step % steps)
+        return finish(indices.map(make_batch))
+
+    if training:
+        # For a plain Keras model: another order on each pass.
+        epochs = tf.data.Dataset.random(seed + 1, rerandomize_each_iteration=True).take(1)
+        one_pass = epochs.flat_map(shuffled).apply(tf.data.experimental.assert_cardinality(steps))
+        dataset = seekable(finish(one_pass.map(make_batch)), from_step, steps)
+    else:
+        dataset = finish(tf.data.Dataset.range(rows, output_type=tf.int32).batch(batch_size).map(make_batch))
+    dataset.facts = {
+        "seq_len": seq_len,
+        "windows": windows,
+        "paired": data.pairs is not None,
+        "labels": labels,
+        "target": data.target,
+        "targets": targets,
+    }
+    return dataset
+
+
+def encode_targets(examples: Examples, labels: Sequence[str]) -> np.ndarray:
+    """Class numbers [B], rows of 0 and 1 [B, C], or numbers [B]."""
+    if examples.target == "number":
+        return np.array(examples.targets, np.float32)
+    if unknown := sorted(set(examples.labels) - set(labels)):
+        raise InputError(f"The data has labels that the model lacks: {unknown}. The model's are {list(labels)}.")
+    targets: list[Any] = examples.targets
+    if examples.target == "labels":
+        return np.array([[label in row for label in labels] for row in targets], np.float32)
+    number = {label: index for index, label in enumerate(labels)}
+    return np.array([number[label] for label in targets], np.int32)
+
+
+def report_cut(cut: int, rows: int, seq_len: int, windows: int) -> None:
+    if cut:
+        room = f"{seq_len} tokens" if windows == 1 else f"{windows} windows of {seq_len} tokens"
+        log.warning(f"{cut:,} of {rows:,} texts are longer than {room}, and are cut there (--seq_len, --windows).")
+
+
+def _row_weights(examples: Examples, labels: list[str], targets: np.ndarray, class_weights: Any) -> np.ndarray:
+    """A row with several labels gets the mean of their weights, and one with none gets 1."""
+    if class_weights is None:
+        return np.ones(len(targets), np.float32)
+    if examples.target == "number":
+        raise InputError("Class weights do not apply to regression.")
+    counts = targets.sum(axis=0) if targets.ndim == 2 else np.bincount(targets, minlength=len(labels))
+    if class_weights == "balanced":
+        by_class = counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)
+    else:
+        given = {str(label).strip().casefold(): weight for label, weight in class_weights.items()}
+        by_class = np.array([given.pop(label.casefold(), 1.0) for label in labels])
+        if given or not np.all(np.isfinite(by_class) & (by_class >= 0)):
+            raise InputError(f"Class weights must be 0 or more, for labels among {labels}, not {dict(class_weights)}.")
+    if targets.ndim == 1:
+        return by_class[targets].astype(np.float32)
+    present = targets.sum(axis=1)
+    return np.where(present > 0, targets @ by_class / np.maximum(present, 1), 1.0).astype(np.float32)
+
+
+def _tokenize(texts: list[str], tokenizer: Tokenizer) -> tf.RaggedTensor:
+    return tf.concat([tokenizer(texts[start : start + 4096]) for start in range(0, len(texts), 4096)], axis=0)
+
+
+def _pad_to(x: tf.Tensor, shape: list[int]) -> tf.Tensor:
+    return tf.ensure_shape(tf.pad(x, [[0, size - tf.shape(x)[axis]] for axis, size in enumerate(shape)]), shape)

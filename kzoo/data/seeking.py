@@ -1,0 +1,47 @@
+"""What makes the batch at step n a pure function of the seed and n."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from kzoo.errors import InputError
+
+FOREVER = 2**62
+
+# No Python branch in a pipeline depends on a tensor, so AutoGraph would only add seconds to the start.
+no_autograph = tf.autograph.experimental.do_not_convert
+
+
+def key_of(seed: Any, *path: Any) -> tf.Tensor:
+    """A seed for stateless random ops, different for each path of whole numbers."""
+    key = tf.stack([tf.cast(seed, tf.int64), 0]) if tf.convert_to_tensor(seed).shape.rank == 0 else seed
+    for number in path:
+        key = tf.random.fold_in(key, tf.cast(number, tf.int64), alg="philox")
+    return key
+
+
+def permutation(size: Any, key: tf.Tensor) -> tf.Tensor:
+    return tf.argsort(tf.random.stateless_uniform([size], key, dtype=tf.float64), stable=True)
+
+
+def require_positive(**values: int) -> None:
+    for name, value in values.items():
+        if value < 1:
+            raise InputError(f"{name} must be 1 or more, not {value}.")
+
+
+def finish(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    options = tf.data.Options()
+    options.deterministic = True
+    # Each worker makes the whole batch and keeps its rows, so the number of workers changes nothing.
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
+    return dataset.prefetch(2).with_options(options)
+
+
+def seekable(
+    dataset: tf.data.Dataset, from_step: Callable[[int], tf.data.Dataset], steps_per_epoch: int
+) -> tf.data.Dataset:
+    """Marks a data set for `Trainable.fit`, which then reads the endless `from_step(n)` in its place."""
+    dataset.from_step, dataset.steps_per_epoch = from_step, steps_per_epoch
+    return dataset

@@ -1,0 +1,42 @@
+"""Holding out part of a labelled set."""
+
+import collections
+from typing import Any
+
+import numpy as np
+
+from kzoo.errors import InputError
+from kzoo.io import Examples
+
+
+def split_examples(examples: Examples, share: float = 0.1, seed: int = 0) -> tuple[Examples, Examples]:
+    """A training and a validation set, with about `share` of each class in the second.
+
+    Rows with the same text, but for case and spacing, stay on one side. Every label stays in training, so a
+    class of one row is never held out.
+    """
+    groups = collections.defaultdict(list)
+    for row, texts in enumerate(zip(examples.texts, examples.pairs or examples.texts, strict=True)):
+        groups[tuple(" ".join(text.casefold().split()) for text in texts)].append(row)
+
+    targets: list[Any] = examples.targets
+    labels_of = [{"label": (t,), "labels": t, "number": ()}[examples.target] for t in targets]
+    in_training = collections.Counter(label for labels in labels_of for label in labels)
+    classes = collections.defaultdict(list)  # a group counts under its rarest label
+    for rows in groups.values():
+        labels = [label for row in rows for label in labels_of[row]]
+        classes[min(labels, key=in_training.__getitem__, default=None)].append(rows)
+
+    held: list[int] = []
+    random = np.random.default_rng(seed)
+    for members in classes.values():
+        wanted = max(1, round(share * sum(map(len, members))))
+        for index in random.permutation(len(members))[1:]:
+            taken = collections.Counter(label for row in members[index] for label in labels_of[row])
+            if wanted > 0 and all(in_training[label] > count for label, count in taken.items()):
+                in_training -= taken
+                held += members[index]
+                wanted -= len(members[index])
+    if not held:
+        raise InputError("There are too few distinct rows to hold any out for validation. Give --valid.")
+    return examples.take(sorted(set(range(len(targets))) - set(held))), examples.take(sorted(held))

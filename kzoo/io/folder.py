@@ -1,0 +1,92 @@
+"""The model folder: a config, named arrays and assets. It knows no class, runs no code and unpickles nothing."""
+
+import dataclasses
+import json
+import os
+import zlib
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+import tensorflow as tf
+
+from kzoo.errors import InputError
+from kzoo.io.writing import make_folder, read_file, write_files
+
+FORMAT_VERSION = 1
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+_ARRAYS = ".safetensors"
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass
+class Folder:
+    config: dict[str, Any]
+    arrays: dict[str, Arrays]  # by file name
+    assets: dict[str, bytes]
+
+
+def write_folder(path: str, folder: Folder) -> None:
+    """The config is written last, and lists the other files with their checksums."""
+    files = {name: safetensors.numpy.save(arrays) for name, arrays in folder.arrays.items()} | folder.assets
+    checksums = {name: zlib.crc32(data) for name, data in files.items()}
+    config = {"format_version": FORMAT_VERSION, **folder.config, "files": checksums}
+    make_folder(path)
+    write_files(path, files | {CONFIG: (json.dumps(config, indent=2, ensure_ascii=False) + "\n").encode()})
+
+
+def has_config(path: str) -> bool:
+    return tf.io.gfile.exists(os.path.join(path, CONFIG))
+
+
+def read_config(path: str) -> dict[str, Any]:
+    file = os.path.join(path, CONFIG)
+    try:
+        config = json.loads(_read(file))
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{file} is damaged: {error}.") from None
+    version = config.get("format_version") if isinstance(config, dict) else None
+    if type(version) is not int or version < 1:
+        raise InputError(f"{file} has no format_version, so kzoo did not write this folder.")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{file} has format_version {version}, and this kzoo reads up to {FORMAT_VERSION}. Upgrade kzoo."
+        )
+    if not isinstance(config.get("files"), dict) or WEIGHTS not in config["files"]:
+        raise InputError(f"{file} is damaged: its list of files is missing.")
+    return config
+
+
+def read_folder(path: str, skip: Collection[str] = ()) -> Folder:
+    """Reads and checks every file but those in `skip`."""
+    folder = Folder(read_config(path), {}, {})
+    for name, checksum in folder.config["files"].items():
+        file = os.path.join(path, os.path.basename(name))
+        if name in skip:
+            continue
+        data = _read(file)
+        if checksum is not None and zlib.crc32(data) != checksum:
+            raise InputError(
+                f"{file} is damaged: it is not the file that was saved. Copy it again or, if you "
+                f'changed it on purpose, set its checksum to null under "files" in {CONFIG}.'
+            )
+        if not name.endswith(_ARRAYS):
+            folder.assets[name] = data
+            continue
+        try:
+            folder.arrays[name] = safetensors.numpy.load(data)
+        except safetensors.SafetensorError as error:
+            raise InputError(f"{file} is damaged: {error}.") from None
+    return folder
+
+
+def _read(file: str) -> bytes:
+    try:
+        return read_file(file)
+    except OSError as error:
+        cause = error.strerror if tf.io.gfile.exists(file) else "the model folder lacks it"
+        raise InputError(f"{file} cannot be read: {cause}.") from None

@@ -1,0 +1,120 @@
+"""Multi-head self- and cross-attention."""
+
+from functools import reduce
+from typing import Any
+
+import keras
+from keras import ops
+
+from kzoo.errors import InputError
+from kzoo.layers import masks
+from kzoo.layers.attention.dot_product import DotProductAttention
+from kzoo.layers.linear import Linear
+from kzoo.layers.part import Part, Tensor, build_all, register
+from kzoo.layers.tokens import Tokens, counting_positions
+
+
+@register
+class MultiHeadAttention(Part):
+    """Attention from `x` [B, T, D] to itself, or to `source` [B, S, D'].
+
+    `tokens` describes `x` and `source_tokens` describes `source`: see `kzoo.layers.tokens`. With
+    `return_weights`, the call also returns the weights [B, H, T, S].
+
+    Args:
+        heads: how many heads.
+        head_width: the width of each; D / heads by default.
+        causal: hide later tokens.
+        radius: hide tokens further away than this.
+        positions: a layer that puts positions into queries and keys, such as `RotaryPositions`.
+        query_norm, key_norm: norms applied to each head's queries and keys.
+        dropout: the share of attention weights dropped in training.
+    """
+
+    def __init__(
+        self,
+        heads: int,
+        head_width: int | None = None,
+        *,
+        causal: bool = False,
+        radius: int | None = None,
+        positions: keras.layers.Layer | None = None,
+        query_norm: keras.layers.Layer | None = None,
+        key_norm: keras.layers.Layer | None = None,
+        use_bias: bool = True,
+        dropout: float = 0.0,
+        init_std: float = 0.02,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.heads, self.head_width, self.causal, self.radius = heads, head_width, causal, radius
+        self.positions, self.query_norm, self.key_norm = positions, query_norm, key_norm
+        self.use_bias, self.dropout, self.init_std = use_bias, dropout, init_std
+        self.attend = DotProductAttention(dropout, dtype=self.dtype_policy)
+        self.supports_masking = True
+
+    def build(self, x_shape: tuple[Any, ...], source_shape: tuple[Any, ...] | None = None) -> None:
+        width, source_width = x_shape[-1], (source_shape or x_shape)[-1]
+        if self.head_width is None and width % self.heads:
+            raise InputError(f"A width of {width} does not divide into {self.heads} heads.")
+        head_width = self.head_width or width // self.heads
+
+        def linear(name: str, inputs: int, outputs: int) -> Linear:
+            layer = Linear(outputs, self.use_bias, self.init_std, name=name, dtype=self.dtype_policy)
+            layer.build((None, inputs))
+            return layer
+
+        self.query = linear("query", width, self.heads * head_width)
+        self.key = linear("key", source_width, self.heads * head_width)
+        self.value = linear("value", source_width, self.heads * head_width)
+        self.out = linear("out", self.heads * head_width, width)
+        build_all((None, None, self.heads, head_width), self.positions, self.query_norm, self.key_norm, self.attend)
+
+    def call(
+        self,
+        x: Tensor,
+        source: Tensor | None = None,
+        tokens: Tokens | None = None,
+        source_tokens: Tokens | None = None,
+        return_weights: bool = False,
+        training: bool = False,
+        x_mask: Tensor | None = None,
+        source_mask: Tensor | None = None,
+    ) -> Tensor:
+        tokens = _complete(tokens, x, x_mask)
+        source_tokens = tokens if source is None else _complete(source_tokens, source, source_mask)
+        source = x if source is None else source
+
+        query = self._split_heads(self.query(x), self.query_norm)  # [B, T, H, E]
+        key = self._split_heads(self.key(source), self.key_norm)  # [B, S, H, E]
+        value = self._split_heads(self.value(source))
+        if self.positions is not None:
+            query, key = self.positions(query, tokens["positions"]), self.positions(key, source_tokens["positions"])
+
+        mask = self._mask(tokens, source_tokens)
+        mixed, weights = self.attend(query, key, value, mask, return_weights=True, training=training)
+        output = self.out(ops.reshape(mixed, (*ops.shape(x)[:2], self.query.units)))  # [B, T, D]
+        return (output, weights) if return_weights else output
+
+    def _split_heads(self, x: Tensor, norm: keras.layers.Layer | None = None) -> Tensor:
+        x = ops.reshape(x, (*ops.shape(x)[:2], self.heads, x.shape[-1] // self.heads))
+        return x if norm is None else norm(x)
+
+    def _mask(self, queries: Tokens, keys: Tokens) -> Tensor | None:
+        parts = []
+        if "padding_mask" in keys:
+            parts.append(masks.padding_mask(keys["padding_mask"]))
+        if "document_ids" in queries and "document_ids" in keys:
+            parts.append(masks.document_mask(queries["document_ids"], keys["document_ids"]))
+        if self.causal:
+            parts.append(masks.causal_mask(queries["positions"], keys["positions"]))
+        if self.radius is not None:
+            parts.append(masks.window_mask(queries["positions"], keys["positions"], radius=self.radius))
+        if "attention_mask" in queries:
+            parts.append(ops.cast(queries["attention_mask"], "bool"))
+        return reduce(ops.logical_and, parts) if parts else None
+
+
+def _complete(tokens: Tokens | None, x: Tensor, keras_mask: Tensor | None) -> Tokens:
+    padding = {} if keras_mask is None else {"padding_mask": keras_mask}
+    return {"positions": counting_positions(x), **padding, **(tokens or {})}

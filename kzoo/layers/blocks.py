@@ -1,0 +1,137 @@
+"""Transformer blocks. They are given their parts and only wire the residuals."""
+
+from typing import Any
+
+import keras
+
+from kzoo.errors import InputError
+from kzoo.layers.part import Part, Shape, Tensor, build_all, register
+from kzoo.layers.tokens import Tokens, pick, pick_tokens
+
+Layer = keras.layers.Layer
+
+
+class _Block(Part):
+    def __init__(
+        self,
+        attention: Layer,
+        feed_forward: Layer,
+        attention_norm: Layer | None,
+        feed_forward_norm: Layer | None,
+        *,
+        norm_first: bool = True,
+        dropout: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.attention, self.attention_norm = attention, attention_norm
+        self.feed_forward, self.feed_forward_norm = feed_forward, feed_forward_norm
+        self.norm_first, self.dropout = norm_first, dropout
+        self.drop = keras.layers.Dropout(dropout, dtype=self.dtype_policy)
+        self.supports_masking = True
+
+    def build(self, x_shape: Shape) -> None:
+        build_all(x_shape, self.attention, self.attention_norm, self.feed_forward, self.feed_forward_norm)
+
+    def _enter(self, norm: Layer | None, x: Tensor) -> Tensor:
+        return norm(x) if self.norm_first and norm is not None else x
+
+    def _leave(self, norm: Layer | None, x: Tensor, update: Tensor, training: bool) -> Tensor:
+        x = x + self.drop(update, training=training)
+        return norm(x) if not self.norm_first and norm is not None else x
+
+    def _feed_forward(self, x: Tensor, training: bool) -> Tensor:
+        update = self.feed_forward(self._enter(self.feed_forward_norm, x))
+        return self._leave(self.feed_forward_norm, x, update, training)
+
+
+def _with_padding(tokens: Tokens | None, keras_mask: Tensor | None) -> Tokens:
+    return ({} if keras_mask is None else {"padding_mask": keras_mask}) | (tokens or {})
+
+
+@register
+class EncoderBlock(_Block):
+    """Self-attention, then a feed-forward layer, each with a residual and a norm (which may be None).
+
+    With `norm_first` a norm comes before its sublayer; otherwise it comes after the residual, as in BERT.
+    Given `at` [B, P], the call computes those positions alone and returns [B, P, D].
+    """
+
+    def call(
+        self,
+        x: Tensor,
+        tokens: Tokens | None = None,
+        at: Tensor | None = None,
+        return_weights: bool = False,
+        training: bool = False,
+        x_mask: Tensor | None = None,
+    ) -> Tensor:
+        tokens = _with_padding(tokens, x_mask)
+        normed = self._enter(self.attention_norm, x)
+        if at is None:
+            update, weights = self.attention(normed, tokens=tokens, return_weights=True)
+        else:
+            x, queries = pick(x, at), pick(normed, at)
+            update, weights = self.attention(queries, normed, pick_tokens(tokens, at), tokens, return_weights=True)
+        x = self._feed_forward(self._leave(self.attention_norm, x, update, training), training)
+        return (x, weights) if return_weights else x
+
+
+@register
+class DecoderBlock(_Block):
+    """Causal self-attention, then attention to a `source` if the block has that part, then a feed-forward layer.
+
+    With `return_weights` the call also returns a dictionary of weights, under "self" and "cross".
+    """
+
+    def __init__(
+        self,
+        attention: Layer,
+        feed_forward: Layer,
+        attention_norm: Layer | None,
+        feed_forward_norm: Layer | None,
+        *,
+        cross_attention: Layer | None = None,
+        cross_attention_norm: Layer | None = None,
+        norm_first: bool = True,
+        dropout: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        if not attention.causal:
+            raise InputError("A decoder block must not see later tokens: give its attention causal=True.")
+        super().__init__(
+            attention, feed_forward, attention_norm, feed_forward_norm, norm_first=norm_first, dropout=dropout, **kwargs
+        )
+        self.cross_attention, self.cross_attention_norm = cross_attention, cross_attention_norm
+
+    def build(self, x_shape: Shape, source_shape: Shape | None = None) -> None:
+        super().build(x_shape)
+        build_all(x_shape, self.cross_attention_norm)
+        if self.cross_attention is not None and not self.cross_attention.built:
+            self.cross_attention.build(x_shape, source_shape)
+
+    def call(
+        self,
+        x: Tensor,
+        source: Tensor | None = None,
+        tokens: Tokens | None = None,
+        source_tokens: Tokens | None = None,
+        return_weights: bool = False,
+        training: bool = False,
+        x_mask: Tensor | None = None,
+        source_mask: Tensor | None = None,
+    ) -> Tensor:
+        if (source is None) != (self.cross_attention is None):
+            raise InputError("A decoder block takes a source if, and only if, it has cross_attention.")
+        tokens, weights = _with_padding(tokens, x_mask), {}
+        normed = self._enter(self.attention_norm, x)
+        update, weights["self"] = self.attention(normed, tokens=tokens, return_weights=True)
+        x = self._leave(self.attention_norm, x, update, training)
+        if self.cross_attention is not None:
+            normed = self._enter(self.cross_attention_norm, x)
+            queries = {name: value for name, value in tokens.items() if name != "attention_mask"}  # that one is [T, T]
+            keys = _with_padding(source_tokens, source_mask)
+            update, weights["cross"] = self.cross_attention(normed, source, queries, keys, return_weights=True)
+            x = self._leave(self.cross_attention_norm, x, update, training)
+        x = self._feed_forward(x, training)
+        return (x, weights) if return_weights else x

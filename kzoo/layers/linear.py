@@ -1,0 +1,57 @@
+"""The two kinds of matrix: projections and embedding tables."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from kzoo.layers.part import Part, Shape, Tensor, register
+
+
+def project(x: Tensor, kernel: Tensor) -> Tensor:
+    """[..., in] times [in, out] as one 2-D product. A batched product has a far slower gradient on a CPU."""
+    flat = ops.matmul(ops.reshape(x, (-1, kernel.shape[0])), kernel)
+    return ops.reshape(flat, (*ops.shape(x)[:-1], kernel.shape[1]))
+
+
+@register
+class Linear(Part):
+    """`x @ kernel + bias` over the last axis. The kernel starts as a truncated normal of deviation `init_std`."""
+
+    def __init__(self, units: int, use_bias: bool = True, init_std: float = 0.02, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.units, self.use_bias, self.init_std = units, use_bias, init_std
+        self.supports_masking = True
+
+    def build(self, input_shape: Shape) -> None:
+        initializer = keras.initializers.TruncatedNormal(stddev=self.init_std)
+        self.kernel = self.add_weight(name="kernel", shape=(input_shape[-1], self.units), initializer=initializer)
+        if self.use_bias:
+            self.bias = self.add_weight(name="bias", shape=(self.units,), initializer="zeros")
+
+    def call(self, x: Tensor) -> Tensor:
+        x = project(x, self.kernel)
+        return x + self.bias if self.use_bias else x
+
+
+@register
+class Embedding(Part):
+    """A table of vectors, looked up by id. `logits` uses the same table as an output layer."""
+
+    def __init__(self, size: int, width: int, init_std: float = 0.02, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.size, self.width, self.init_std = size, width, init_std
+
+    def build(self, input_shape: Shape | None = None) -> None:
+        initializer = keras.initializers.TruncatedNormal(stddev=self.init_std)
+        # Not cast as a whole: only the rows in use are, and their gradients add up in float32.
+        self.embeddings = self.add_weight(
+            name="embeddings", shape=(self.size, self.width), initializer=initializer, autocast=False
+        )
+
+    def call(self, ids: Tensor) -> Tensor:
+        return ops.cast(ops.take(self.embeddings, ops.cast(ids, "int32"), axis=0), self.compute_dtype)
+
+    def logits(self, x: Tensor) -> Tensor:
+        """[..., D] -> [..., V]"""
+        return project(x, ops.transpose(ops.cast(self.embeddings, x.dtype)))

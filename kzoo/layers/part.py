@@ -1,0 +1,31 @@
+"""The base of kzoo's layers."""
+
+import inspect
+from typing import Any, Self
+
+import keras
+
+Tensor = Any
+Shape = tuple[int | None, ...]
+
+register = keras.saving.register_keras_serializable(package="kzoo")
+
+
+class Part(keras.layers.Layer):
+    """A layer that keeps each constructor argument in an attribute of the same name, and is saved from those."""
+
+    def get_config(self) -> dict[str, Any]:
+        names = [name for name in inspect.signature(type(self).__init__).parameters if name not in ("self", "kwargs")]
+        arguments = {name: keras.saving.serialize_keras_object(getattr(self, name)) for name in names}
+        return {**super().get_config(), **arguments}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**{name: keras.saving.deserialize_keras_object(value) for name, value in config.items()})
+
+
+def build_all(shape: Shape, *layers: keras.layers.Layer | None) -> None:
+    """Builds the given layers for `shape`, passing over absent ones and those shared with a built model."""
+    for layer in layers:
+        if layer is not None and not layer.built:
+            layer.build(shape)

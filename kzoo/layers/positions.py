@@ -1,0 +1,82 @@
+"""Ways to tell a model where its tokens stand. Each takes `positions` [B, T], which default to 0, 1, 2, ..."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from kzoo.errors import InputError
+from kzoo.layers.part import Part, Shape, Tensor, register
+from kzoo.layers.tokens import counting_positions
+
+
+def frequencies(width: int, base: float) -> np.ndarray:
+    """Radians per position for each pair of features."""
+    return (base ** (-np.arange(0, width, 2) / width)).astype("float32")
+
+
+def _angles(x: Tensor, positions: Tensor | None, base: float) -> Tensor:
+    positions = counting_positions(x) if positions is None else positions
+    return ops.cast(positions, "float32")[..., None] * frequencies(x.shape[-1], base)  # [B, T, D/2]
+
+
+@register
+class SinusoidalPositions(Part):
+    """Adds sines at even features and cosines at odd ones (Vaswani et al. 2017)."""
+
+    def __init__(self, base: float = 10_000.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.base = base
+        self.supports_masking = True
+
+    def call(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
+        angles = _angles(x, positions, self.base)
+        waves = ops.stack([ops.sin(angles), ops.cos(angles)], axis=-1)  # [B, T, D/2, 2]
+        waves = ops.reshape(waves, (*ops.shape(angles)[:2], 2 * angles.shape[-1]))
+        return x + ops.cast(waves[..., : x.shape[-1]], x.dtype)
+
+
+@register
+class LearnedPositions(Part):
+    """Adds a learned vector for each position below `max_length`."""
+
+    def __init__(self, max_length: int, init_std: float = 0.02, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.max_length, self.init_std = max_length, init_std
+        self.supports_masking = True
+
+    def build(self, x_shape: Shape) -> None:
+        initializer = keras.initializers.TruncatedNormal(stddev=self.init_std)
+        self.embeddings = self.add_weight(
+            name="embeddings", shape=(self.max_length, x_shape[-1]), initializer=initializer, autocast=False
+        )
+
+    def call(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
+        # XLA would clamp a lookup past the table without a word.
+        if (x.shape[1] or 0) > self.max_length:
+            raise InputError(f"Rows of {x.shape[1]} tokens are longer than the model's max_length, {self.max_length}.")
+        positions = counting_positions(x) if positions is None else positions
+        return x + ops.cast(ops.take(self.embeddings, positions, axis=0), x.dtype)
+
+
+@register
+class RotaryPositions(Part):
+    """Turns queries or keys [B, T, H, E] so that their products depend on distance alone (Su et al. 2021).
+
+    Feature i is paired with feature i + E/2, as in Llama and ModernBERT.
+    """
+
+    def __init__(self, base: float = 10_000.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.base = base
+
+    def build(self, x_shape: tuple[Any, ...]) -> None:
+        if x_shape[-1] % 2:
+            raise InputError(f"Rotary positions need an even head width, not {x_shape[-1]}.")
+
+    def call(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
+        angles = _angles(x, positions, self.base)[:, :, None]  # [B, T, 1, E/2]
+        cos, sin = ops.cos(angles), ops.sin(angles)
+        first, second = ops.split(ops.cast(x, "float32"), 2, axis=-1)
+        return ops.cast(ops.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1), x.dtype)

@@ -1,0 +1,43 @@
+"""The description of a row's tokens that blocks hand to attention.
+
+It is a dictionary, and every entry is optional:
+
+- `padding_mask` [B, T]: false at padding.
+- `document_ids` [B, T]: tokens see only tokens with the same id.
+- `positions` [B, T]: for rotary positions, causality and windows; 0, 1, 2, ... if absent.
+- `attention_mask` [B, T, S]: anything else, true where a token may look.
+"""
+
+import tensorflow as tf
+from keras import ops
+
+from kzoo.layers.part import Tensor
+
+Tokens = dict[str, Tensor]
+
+
+def counting_positions(x: Tensor) -> Tensor:
+    """[B, T, ...] -> [1, T]"""
+    return ops.arange(ops.shape(x)[1], dtype="int32")[None]
+
+
+def describe_tokens(inputs: dict[str, Tensor]) -> Tokens:
+    """The description of a model's inputs. Positions start again with each packed document."""
+    names = ("padding_mask", "document_ids", "positions", "attention_mask")
+    tokens = {name: inputs[name] for name in names if inputs.get(name) is not None}
+    if "document_ids" in tokens and "positions" not in tokens:
+        documents = tokens["document_ids"]
+        changed = ops.cast(ops.not_equal(documents, ops.roll(documents, 1, axis=1)), "int32")
+        run = ops.cumsum(changed, axis=1)  # sorted, whatever the ids are
+        tokens["positions"] = counting_positions(documents) - tf.searchsorted(run, run)
+    return tokens
+
+
+def pick(x: Tensor, at: Tensor) -> Tensor:
+    """[B, T, ...] at the indices [B, P] -> [B, P, ...]"""
+    return tf.gather(x, at, batch_dims=1)
+
+
+def pick_tokens(tokens: Tokens, at: Tensor) -> Tokens:
+    """The description of the tokens at the indices [B, P]."""
+    return {"positions": at} | {name: pick(value, at) for name, value in tokens.items()}

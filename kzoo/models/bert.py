@@ -1,0 +1,89 @@
+"""BERT as published (Devlin et al. 2019), with the small sizes of Turc et al. 2019."""
+
+import dataclasses
+from typing import Any
+
+import keras
+from keras import ops
+
+from kzoo import layers
+from kzoo.layers.part import Tensor, register
+from kzoo.layers.tokens import Tokens
+from kzoo.models.encoder import Encoder, EncoderConfig
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BertConfig(EncoderConfig):
+    """The defaults are BERT-base."""
+
+    segments: int = 2
+
+    def parameter_count(self) -> int:
+        d, f = self.width, self.inner_width
+        embeddings = (self.vocab_size + self.max_length + self.segments + 2) * d
+        block = 4 * (d * d + d) + (2 * d * f + f + d) + 4 * d
+        return embeddings + self.layers * block + d * d + d
+
+
+def _size(depth: int, width: int) -> BertConfig:
+    return BertConfig(layers=depth, width=width, heads=width // 64, inner_width=4 * width)
+
+
+PRESETS = {
+    "bert-tiny": _size(2, 128),
+    "bert-mini": _size(4, 256),
+    "bert-small": _size(4, 512),
+    "bert-medium": _size(8, 512),
+    "bert-base": _size(12, 768),
+    "bert-large": _size(24, 1024),
+}
+
+
+@register
+class Bert(Encoder):
+    """Learned positions and segments, norms after the residuals, and a tanh pooler on the first token."""
+
+    architecture = "bert"
+    config_class = BertConfig
+
+    def __init__(self, config: BertConfig, **kwargs: Any) -> None:
+        super().__init__(config, **kwargs)
+        self.token_embedding = layers.Embedding(config.vocab_size, config.width, config.init_std)
+        self.segment_embedding = layers.Embedding(config.segments, config.width, config.init_std)
+        self.position_embedding = layers.LearnedPositions(config.max_length, config.init_std)
+        self.embedding_norm = self._norm()
+        self.embedding_dropout = keras.layers.Dropout(config.dropout)
+        self.blocks = [self._block() for _ in range(config.layers)]
+        self.pooler = layers.Linear(config.width, init_std=config.init_std)
+        self.build()
+
+    def _norm(self) -> layers.LayerNorm:
+        return layers.LayerNorm(self.config.norm_epsilon)
+
+    def _block(self) -> layers.EncoderBlock:
+        config = self.config
+        return layers.EncoderBlock(
+            layers.MultiHeadAttention(config.heads, dropout=config.attention_dropout, init_std=config.init_std),
+            layers.FeedForward(config.inner_width, config.activation, init_std=config.init_std),
+            self._norm(),
+            self._norm(),
+            norm_first=False,
+            dropout=config.dropout,
+        )
+
+    def embed(self, inputs: dict[str, Tensor], tokens: Tokens, training: bool = False) -> Tensor:
+        segments = inputs.get("segment_ids")
+        segments = ops.zeros((1, 1), "int32") if segments is None else segments
+        x = self.token_embedding(inputs["token_ids"]) + self.segment_embedding(segments)  # [B, T, D]
+        x = self.position_embedding(x, tokens.get("positions"))
+        return self.embedding_dropout(self.embedding_norm(x), training=training)
+
+    def pool(self, sequence: Tensor, tokens: Tokens) -> Tensor:
+        return ops.tanh(self.pooler(sequence[:, 0]))
+
+    def masked_lm_transform(self) -> layers.HeadTransform:
+        dense = layers.Linear(self.config.width, init_std=self.config.init_std)
+        return layers.HeadTransform(dense, self.config.activation, self._norm())
+
+    def pretraining_rate(self) -> float:
+        return 2e-3 * min(1.0, 256 / self.config.width)

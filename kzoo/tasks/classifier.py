@@ -1,0 +1,179 @@
+"""Classification and regression, of one text or a pair."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import ops
+
+from kzoo import layers
+from kzoo.data.windows import check_lengths, classifier_inputs
+from kzoo.errors import InputError
+from kzoo.layers.part import Tensor, register
+from kzoo.models import Encoder
+from kzoo.models.encoder import as_inputs
+from kzoo.tasks.task import Task
+from kzoo.tokenizers import Tokenizer
+from kzoo.training import Schedule
+from kzoo.training.optimizers import make_optimizer
+from kzoo.training.terms import Terms, class_terms, weighted_term
+
+_RATE_RATIOS = {"muon": 2.0, "adamw": 1.0, "bert_adam": 0.5, "radam": 1.0, "lamb": 10.0}
+
+
+@register
+class Classifier(Task):
+    """Gives each row one of `labels`, any number of them with `multi_label`, or a number if there are none.
+
+    The call returns logits [B, C], or numbers [B, 1]. Inputs [B, W, T] are windows of one text: their pooled
+    vectors are averaged. `fit` takes `seq_len`, `windows` and `paired` from a `kzoo.data.classification` set.
+
+    Args:
+        paired: whether a row is two texts; None accepts either.
+        dropout: on the pooled vector.
+        target_mean, target_std: a regression predicts `mean + std * output`, so that any scale trains alike.
+    """
+
+    kind = "classifier"
+
+    def __init__(
+        self,
+        backbone: Encoder,
+        tokenizer: Tokenizer | None = None,
+        labels: Sequence[str] | None = None,
+        *,
+        multi_label: bool = False,
+        seq_len: int | None = None,
+        windows: int = 1,
+        paired: bool | None = None,
+        dropout: float = 0.1,
+        target_mean: float | None = None,
+        target_std: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(backbone, tokenizer, seq_len, **kwargs)
+        check_lengths(self.seq_len, windows)
+        self.labels = _checked_labels(labels, multi_label)
+        self.multi_label, self.windows, self.paired, self.dropout = multi_label, windows, paired, dropout
+        self.target_mean, self.target_std = target_mean, target_std
+        self.layer_decay = 1.0
+        self.transform = backbone.classifier_transform()
+        self.drop = keras.layers.Dropout(dropout)
+        # In float32, since bfloat16 would round a regression's answer to three digits.
+        self.logits = layers.Linear(len(self.labels) if self.labels else 1, name="logits")
+        self.build()
+
+    @property
+    def target(self) -> str:
+        """What a row's target is, in the words of `kzoo.io.read_examples`."""
+        return "number" if self.labels is None else "labels" if self.multi_label else "label"
+
+    def _mixed_layers(self) -> list[keras.layers.Layer]:
+        return [layer for layer in super()._mixed_layers() if layer is not self.logits]
+
+    def call(self, inputs: Any, training: bool = False) -> Tensor:
+        inputs = as_inputs(inputs)
+        has_windows = len(inputs["token_ids"].shape) == 3
+        pooled = self._pool_windows(inputs, training) if has_windows else self.backbone.pooled(inputs, training)
+        if self.transform is not None:
+            pooled = self.transform(pooled)
+        logits = ops.cast(self.logits(self.drop(pooled, training=training)), "float32")
+        return logits if self.labels else (self.target_mean or 0.0) + (self.target_std or 1.0) * logits
+
+    def _pool_windows(self, inputs: dict[str, Tensor], training: bool) -> Tensor:
+        rows, windows, length = ops.shape(inputs["token_ids"])
+        flat = {name: ops.reshape(value, (rows * windows, length)) for name, value in inputs.items()}
+        pooled = ops.reshape(self.backbone.pooled(flat, training), (rows, windows, self.backbone.config.width))
+        is_token = inputs.get("padding_mask", ops.ones_like(inputs["token_ids"]))
+        sizes = ops.sum(ops.cast(is_token, "float32"), axis=2, keepdims=True)  # [B, W, 1]
+        shares = sizes / ops.maximum(ops.sum(sizes, axis=1, keepdims=True), 1.0)
+        return ops.sum(pooled * ops.cast(shares, pooled.dtype), axis=1)
+
+    def loss_terms(self, targets: Any, logits: Any, weights: Any) -> tuple[Terms, Terms]:
+        if self.labels is None:
+            errors = (logits[:, 0] - tf.reshape(tf.cast(targets, "float32"), [-1])) / (self.target_std or 1.0)
+            return {"loss": weighted_term(tf.square(errors), weights)}, {}
+        if self.multi_label:
+            targets = tf.cast(targets, "float32")
+            loss = tf.reduce_sum(tf.nn.sigmoid_cross_entropy_with_logits(targets, logits), axis=1)
+            right = tf.reduce_all((logits > 0) == (targets > 0.5), axis=1)
+            return {"loss": weighted_term(loss, weights)}, {"accuracy": weighted_term(right, weights)}
+        if targets.shape.rank == 2 and targets.shape[1] == len(self.labels):  # one-hot or soft
+            targets = tf.cast(targets, "float32")
+            loss = weighted_term(tf.nn.softmax_cross_entropy_with_logits(targets, logits), weights)
+            accuracy = weighted_term(tf.argmax(logits, 1) == tf.argmax(targets, 1), weights)
+        else:
+            loss, accuracy = class_terms(targets, logits, weights)
+        return {"loss": loss}, {"accuracy": accuracy}
+
+    def _learn(self, facts: dict[str, Any]) -> None:
+        found, own = (facts.get("target"), facts.get("labels") or None), (self.target, self.labels)
+        if found != own:
+            raise InputError(
+                f"The data's targets are {found}, and the classifier's are {own}. Read it with "
+                "kzoo.data.classification(..., labels=classifier.labels, target=classifier.target)."
+            )
+        self.windows, self.paired = facts["windows"], facts["paired"]
+        if self.labels is None and self.target_mean is None:
+            self.target_mean, self.target_std = float(np.mean(facts["targets"])), float(np.std(facts["targets"])) or 1.0
+            self.train_function = self.test_function = self.predict_function = None
+
+    def compile(self, *args: Any, layer_decay: float = 1.0, **kwargs: Any) -> None:
+        """`Trainable.compile`, with `layer_decay`: each block's rate is this times that of the one above it."""
+        if not 0 < layer_decay <= 1:
+            raise InputError(f"layer_decay must be above 0 and at most 1, not {layer_decay}.")
+        self.layer_decay = layer_decay
+        super().compile(*args, **kwargs)
+
+    def get_compile_config(self) -> dict[str, Any]:
+        return super().get_compile_config() and super().get_compile_config() | {"layer_decay": self.layer_decay}
+
+    def rate_scales(self) -> dict[int, float]:
+        levels = reversed(self.backbone.levels())
+        return {id(w): self.layer_decay**depth for depth, level in enumerate(levels) for x in level for w in x.weights}
+
+    def default_optimizer(self, name: str | None = None) -> keras.optimizers.Optimizer:
+        name = name or "adamw"
+        # 3e-5 for BERT-base, the middle of its paper's range; narrower models take more.
+        rate = 3e-5 * min(10.0, (768 / self.backbone.config.width) ** 1.5)
+        return make_optimizer(name, rate * _RATE_RATIOS[name] * (1 if self.backbone.pretrained else 2))
+
+    def default_schedule(self) -> Schedule:
+        return Schedule("linear", warmup=0.1)
+
+    def answer(self, text: Tensor, pair: Tensor | None = None) -> dict[str, Tensor]:
+        if self.paired is not None and self.paired != (pair is not None):
+            raise InputError(f"This classifier takes {'pairs of texts' if self.paired else 'one text a row'}.")
+        tokenizer: Any = self.tokenizer
+        pair_ids = None if pair is None else tokenizer(pair)
+        logits = self(classifier_inputs(tokenizer, tokenizer(text), pair_ids, self.seq_len, self.windows))
+        if self.labels is None:
+            return {"score": logits[:, 0]}
+        if self.multi_label:
+            return {"probabilities": tf.sigmoid(logits)}
+        probabilities = tf.nn.softmax(logits)
+        label = tf.gather(tf.constant(list(self.labels)), tf.argmax(logits, axis=1))
+        return {"label": label, "score": tf.reduce_max(probabilities, axis=1), "probabilities": probabilities}
+
+    def result(self, answer: dict[str, Any]) -> dict[str, Any]:
+        """`label`, `score` and `probabilities`; `labels` and `probabilities` if multi-label; `score` if a number."""
+        if self.labels is None:
+            return {"score": float(answer["score"])}
+        probabilities = dict(zip(self.labels, answer["probabilities"].tolist(), strict=True))
+        if self.multi_label:
+            return {"labels": [label for label, p in probabilities.items() if p > 0.5], "probabilities": probabilities}
+        return {"label": answer["label"].decode(), "score": float(answer["score"]), "probabilities": probabilities}
+
+
+def _checked_labels(labels: Sequence[str] | None, multi_label: bool) -> list[str] | None:
+    if labels is None and not multi_label:
+        return None
+    if (
+        isinstance(labels, str | int | None)
+        or len(set(map(str, labels))) != len(labels)
+        or len(labels) < 2 - multi_label
+    ):
+        raise InputError(f"labels must be a list of two or more different names, not {labels!r}.")
+    return [str(label) for label in labels]

@@ -1,0 +1,144 @@
+"""Masked language modelling: BERT's pretraining task."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import ops
+
+from kzoo import layers
+from kzoo.data.windows import classifier_inputs
+from kzoo.errors import InputError
+from kzoo.layers.part import Tensor, register
+from kzoo.models import Encoder
+from kzoo.models.encoder import as_inputs
+from kzoo.tasks.task import Task
+from kzoo.tokenizers import Tokenizer
+from kzoo.training import Schedule
+from kzoo.training.optimizers import make_optimizer
+from kzoo.training.terms import Terms, class_terms
+
+CANDIDATES = 5  # for each mask, in `infer`
+
+# Each optimizer's rate as a share of Muon's. BERT stalls at the unigram loss if Adam's is much higher.
+_RATE_RATIOS = {"muon": 1.0, "adamw": 0.15, "bert_adam": 0.1, "radam": 0.15, "lamb": 2.0}
+_CONTINUING = 0.2
+
+
+@register
+class MaskedLM(Task):
+    """Predicts hidden tokens, through the backbone's own embedding table.
+
+    The call returns logits [B, P, V] at the inputs' `mask_positions` [B, P], or [B, T, V] without those.
+    `infer` fills each `[MASK]` of a text. With `next_sentence` it also trains BERT's second objective, on the
+    batches of `kzoo.data.masked_lm(next_sentence=True)`.
+    """
+
+    kind = "masked_lm"
+
+    def __init__(
+        self,
+        backbone: Encoder,
+        tokenizer: Tokenizer | None = None,
+        *,
+        seq_len: int | None = None,
+        next_sentence: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(backbone, tokenizer, seq_len, **kwargs)
+        if next_sentence and backbone.architecture != "bert":
+            raise InputError("Next-sentence prediction needs BERT's segments and pooler: choose a bert-* preset.")
+        self.next_sentence = next_sentence
+        self.transform = backbone.masked_lm_transform()
+        self.output_bias = self.add_weight(
+            name="output_bias", shape=(backbone.config.vocab_size,), initializer="zeros", autocast=False
+        )
+        self.next_sentence_logits = layers.Linear(2, name="logits") if next_sentence else None
+        self.build()
+
+    def call(self, inputs: Any, training: bool = False, with_next_sentence: bool = False) -> Tensor:
+        inputs = as_inputs(inputs)
+        at = inputs.get("mask_positions")
+        at = None if at is None else ops.cast(at, "int32")
+        if not with_next_sentence:
+            return self._token_logits(self.backbone(inputs, at=at, training=training)["sequence_output"])
+        hidden = self.backbone(inputs, at=ops.pad(at, [[0, 0], [1, 0]]), training=training)["sequence_output"]
+        order = self.next_sentence_logits(self.backbone.pool(hidden, {}))  # type: ignore[misc]
+        return {"tokens": self._token_logits(hidden[:, 1:]), "next_sentence": ops.cast(order, "float32")}
+
+    def _token_logits(self, hidden: Tensor) -> Tensor:
+        logits = self.backbone.token_embedding.logits(self.transform(hidden))  # [B, P, V]
+        return ops.cast(logits, "float32") + ops.cast(self.output_bias, "float32")
+
+    def _logits_for(self, inputs: Any, targets: Any, training: bool) -> Any:
+        if isinstance(targets, dict) and not self.next_sentence:
+            raise InputError("These batches have next-sentence labels. Make the MaskedLM with next_sentence=True.")
+        return self(inputs, training=training, with_next_sentence=isinstance(targets, dict))
+
+    def loss_terms(self, targets: Any, logits: Any, weights: Any) -> tuple[Terms, Terms]:
+        if not isinstance(targets, dict):
+            targets, logits, weights = {"tokens": targets}, {"tokens": logits}, {"tokens": weights}
+        losses, metrics = {}, {}
+        for name in targets:
+            prefix = "" if name == "tokens" else f"{name}_"
+            terms = class_terms(targets[name], logits[name], (weights or {}).get(name))
+            losses[f"{prefix}loss"], metrics[f"{prefix}accuracy"] = terms
+        return losses, metrics
+
+    def _learn(self, facts: dict[str, Any]) -> None:
+        if "token_counts" not in facts:
+            raise InputError("A MaskedLM trains on the batches of kzoo.data.masked_lm.")
+        if not np.any(self.output_bias.numpy()):
+            # A new head starts at the unigram loss, and spends no steps on learning how common each token is.
+            counts = np.ones(self.backbone.config.vocab_size)
+            counts[: len(facts["token_counts"])] += facts["token_counts"]
+            self.output_bias.assign(np.log(counts) - np.log(counts).mean())
+
+    def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        history = super().fit(x, y, *args, **kwargs)
+        self.backbone.pretrained = True
+        return history
+
+    def default_optimizer(self, name: str | None = None) -> keras.optimizers.Optimizer:
+        name = name or "muon"
+        rate = self.backbone.pretraining_rate() * _RATE_RATIOS[name] * (_CONTINUING if self.backbone.pretrained else 1)
+        return make_optimizer(name, rate)
+
+    def default_schedule(self) -> Schedule:
+        return Schedule("warmup_flat_decay", warmup=0.03, decay=0.7)
+
+    def answer(self, text: Tensor, pair: Tensor | None = None) -> dict[str, Tensor]:
+        tokenizer: Any = self.tokenizer
+        inputs = classifier_inputs(tokenizer, tokenizer(text), None if pair is None else tokenizer(pair), self.seq_len)
+        ids = inputs["token_ids"]
+        is_mask = ids == tokenizer.mask_id
+        counts = tf.reduce_sum(tf.cast(is_mask, tf.int32), axis=1)
+        slots = tf.maximum(tf.reduce_max(counts), 1)
+        positions = tf.argsort(tf.cast(~is_mask, tf.int32), axis=1, stable=True)[:, :slots]  # masks first
+        logits = self(inputs | {"mask_positions": positions})[..., : tokenizer.vocab_size]
+        is_special = np.isin(np.arange(tokenizer.vocab_size), tokenizer.special_ids)
+        best = tf.math.top_k(tf.where(is_special, -1.0, tf.nn.softmax(logits)), CANDIDATES)
+        return {
+            "token_ids": ids,
+            "length": tf.reduce_sum(tf.cast(inputs["padding_mask"], tf.int32), axis=1),
+            "mask_count": counts,
+            "mask_positions": positions,
+            "candidates": best.indices,  # [B, P, CANDIDATES]
+            "scores": best.values,
+        }
+
+    def result(self, answer: dict[str, Any]) -> dict[str, Any]:
+        """`text` is the text with the best tokens filled in; `masks` holds the best few for each mask."""
+        tokenizer: Any = self.tokenizer
+        count, ids = answer["mask_count"], answer["token_ids"].copy()
+        ids[answer["mask_positions"][:count]] = answer["candidates"][:count, 0]
+        masks = [
+            [
+                {"token": tokenizer.id_to_token(id), "score": float(p)}
+                for id, p in zip(best, scores, strict=True)
+                if p >= 0
+            ]
+            for best, scores in zip(answer["candidates"][:count], answer["scores"][:count], strict=True)
+        ]
+        return {"text": tokenizer.decode(ids[1 : answer["length"] - 1]), "masks": masks}

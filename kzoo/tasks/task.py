@@ -1,0 +1,191 @@
+"""What all tasks share: one path from strings to results, and a description to be saved from."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kzoo.errors import InputError
+from kzoo.layers.part import Tensor
+from kzoo.models import Encoder
+from kzoo.tokenizers import Tokenizer
+from kzoo.training import Trainable
+from kzoo.training.precision import choose_precision, precision_of
+from kzoo.training.step import Batch
+from kzoo.training.terms import Terms, compiled_loss_term
+from kzoo.training.weights import named_layers
+
+DEFAULT_SEQ_LEN = 128
+
+
+class Task(Trainable):
+    """A subclass keeps each argument of its constructor in an attribute of the same name, and defines
+    `call`, `loss_terms`, `answer` and `result`."""
+
+    kind: ClassVar[str]
+
+    def __init__(self, backbone: Encoder, tokenizer: Tokenizer | None, seq_len: int | None, **kwargs: Any) -> None:
+        if not isinstance(backbone, Encoder):
+            raise InputError(f"A task needs a backbone, such as another task's .backbone, not {type(backbone)}.")
+        config = backbone.config
+        if tokenizer is not None and tokenizer.vocab_size > config.vocab_size:
+            raise InputError(
+                f"The tokenizer has {tokenizer.vocab_size} tokens, and the backbone only {config.vocab_size}. "
+                "Make the backbone with vocab_size=tokenizer.vocab_size."
+            )
+        if seq_len is not None and not 5 <= seq_len <= config.max_length:
+            raise InputError(f"seq_len must be from 5 to the model's max_length, {config.max_length}, not {seq_len}.")
+        super().__init__(**kwargs)
+        self.backbone, self.tokenizer = backbone, tokenizer
+        self.seq_len = seq_len or min(DEFAULT_SEQ_LEN, config.max_length)
+        self._answerers = _Answerers()
+
+    def build(self, input_shape: Any = None) -> None:
+        for layer in self.layers:
+            if not layer.built:
+                layer.build((None, self.backbone.config.width))
+
+    # Training
+
+    def loss_terms(self, targets: Any, logits: Any, weights: Any) -> tuple[Terms, Terms]:
+        """The task's own losses and metrics."""
+        raise NotImplementedError
+
+    def score(self, batch: Batch, training: bool) -> tuple[Any, Terms, Terms]:
+        inputs, targets, weights = batch
+        if targets is None:
+            raise InputError("A batch needs targets: it is (inputs, targets) or (inputs, targets, weights).")
+        logits = self._logits_for(inputs, targets, training)
+        if self.loss is not None:
+            return logits, {"loss": compiled_loss_term(self, batch, logits, training)}, {}
+        losses, metrics = self.loss_terms(targets, logits, weights)
+        if self.losses:  # such as a regularizer that the user has added
+            count = losses["loss"][1]
+            losses["added_loss"] = tf.add_n([tf.cast(tf.reduce_sum(x), "float32") for x in self.losses]) * count, count
+        return logits, losses, metrics
+
+    def _logits_for(self, inputs: Any, targets: Any, training: bool) -> Any:
+        return self(inputs, training=training)
+
+    def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """Keras's `fit`. The task takes on the `seq_len` of kzoo's data sets, so that `infer` cuts texts alike."""
+        self.adapt(x)
+        return super().fit(x, y, *args, **kwargs)
+
+    def adapt(self, dataset: Any) -> None:
+        """Takes what it needs to know from one of kzoo's training sets. `fit` does this itself."""
+        if facts := getattr(dataset, "facts", None):
+            self._learn(facts)
+            self.seq_len = facts["seq_len"]
+            self._answerers.functions.clear()
+
+    def _learn(self, facts: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def _prefers_xla(self, spec: Any) -> bool:
+        """XLA compiles again for each new shape, which batches of free length do not repay on a CPU."""
+        local = tf.nest.flatten(spec, expand_composites=True) if spec is not None else []
+        return bool(local) and all(part.shape[1:].is_fully_defined() for part in local if hasattr(part, "shape"))
+
+    # Inference
+
+    def answer(self, text: Tensor, pair: Tensor | None = None) -> dict[str, Tensor]:
+        """From strings [B] to dense results, rows first, all in the graph."""
+        raise NotImplementedError
+
+    def result(self, answer: dict[str, Any]) -> dict[str, Any]:
+        """One row of `answer`, in plain Python."""
+        raise NotImplementedError
+
+    def infer(
+        self,
+        texts: Iterable[Any],
+        pairs: Iterable[str] | None = None,
+        *,
+        batch_size: int = 32,
+        precision: str = "float32",
+    ) -> list[dict[str, Any]]:
+        """A result for each text, in order. Pairs come as a second list, or as a list of `(text, pair)`.
+
+        A text past the model's `seq_len` is cut there.
+        """
+        columns = _text_columns(texts, pairs)
+        order = np.argsort([sum(map(len, row)) for row in zip(*columns, strict=True)], kind="stable")
+        results: list[Any] = [None] * len(order)
+        for start in range(0, len(order), batch_size):
+            rows = order[start : start + batch_size]
+            strings = [tf.constant([column[row] for row in rows], tf.string) for column in columns]
+            answers = self._answerer(len(columns), choose_precision(precision)[0])(*strings)
+            arrays = {name: value.numpy() for name, value in answers.items()}
+            for index, row in enumerate(rows):
+                results[row] = self.result({name: array[index] for name, array in arrays.items()})
+        return results
+
+    def _answerer(self, columns: int, policy: str) -> Callable[..., dict[str, Tensor]]:
+        if self.tokenizer is None:
+            raise InputError("This model has no tokenizer, so it cannot take text.")
+        functions = self._answerers.functions
+        if (columns, policy) not in functions:
+            with precision_of(named_layers(self).values(), policy):
+                function = tf.function(self.answer, autograph=False)
+                functions[columns, policy] = function.get_concrete_function(
+                    *[tf.TensorSpec([None], tf.string)] * columns
+                )
+        return functions[columns, policy]
+
+    # Saving
+
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments, but for the backbone and the tokenizer."""
+        names = inspect.signature(type(self).__init__).parameters
+        values = {
+            name: getattr(self, name) for name in names if name not in ("self", "backbone", "tokenizer", "kwargs")
+        }
+        return {name: list(value) if isinstance(value, list) else value for name, value in values.items()}
+
+    def describe(self) -> tuple[dict[str, Any], dict[str, bytes]]:
+        """The config and the assets of this task's model folder."""
+        config = {
+            "task": {"kind": self.kind, **self.settings()},
+            "backbone": {"architecture": self.backbone.architecture, **dataclasses.asdict(self.backbone.config)},
+            "tokenizer": self.tokenizer and self.tokenizer.settings(),
+        }
+        return config, self.tokenizer.assets() if self.tokenizer else {}
+
+    def get_config(self) -> dict[str, Any]:
+        parts = {name: keras.saving.serialize_keras_object(getattr(self, name)) for name in ("backbone", "tokenizer")}
+        return {"name": self.name, **parts, **self.settings()}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        return cls(**keras.saving.deserialize_keras_object(config, custom_objects))
+
+
+class _Answerers:
+    """Traced functions, kept where Keras does not track and save them."""
+
+    def __init__(self) -> None:
+        self.functions: dict[tuple[int, str], Callable] = {}
+
+
+def _text_columns(texts: Any, pairs: Any) -> list[list[bytes]]:
+    rows = _as_rows(texts)
+    if pairs is None and rows and all(isinstance(row, tuple | list | np.ndarray) and len(row) == 2 for row in rows):
+        rows, pairs = [row[0] for row in rows], [row[1] for row in rows]
+    columns = [rows] if pairs is None else [rows, _as_rows(pairs)]
+    if len(columns[-1]) != len(rows):
+        raise InputError(f"There are {len(rows)} texts and {len(columns[-1])} pairs.")
+    for column in columns:
+        for index, text in enumerate(column):
+            if not isinstance(text, str | bytes):
+                raise InputError(f"infer takes strings, but row {index} is {text!r:.60}.")
+    return [[text.encode(errors="replace") if isinstance(text, str) else text for text in column] for column in columns]
+
+
+def _as_rows(texts: Any) -> list[Any]:
+    texts = texts.numpy() if tf.is_tensor(texts) else texts
+    return [texts] if isinstance(texts, str | bytes) else list(texts)

@@ -1,0 +1,186 @@
+"""Optimizers for Transformers. None of them decays a norm or a bias."""
+
+import re
+from typing import Any
+
+import keras
+from keras import ops
+
+from kzoo.errors import InputError
+
+Tensor = Any
+register = keras.saving.register_keras_serializable(package="kzoo")
+
+_UNDECAYED = ["bias$", "scale$", "gamma$", "beta$"]
+
+
+@register
+class AdamW(keras.optimizers.AdamW):
+    """Keras's AdamW (Loshchilov and Hutter 2019), with norms and biases left out of the decay."""
+
+    def __init__(self, learning_rate: Any = 1e-3, weight_decay: float = 0.01, **kwargs: Any) -> None:
+        super().__init__(learning_rate=learning_rate, weight_decay=weight_decay, **kwargs)
+        self.exclude_from_weight_decay(var_names=_UNDECAYED)
+
+
+class _Moments(keras.optimizers.Optimizer):
+    """Adam's two running averages, and decoupled weight decay."""
+
+    def __init__(
+        self,
+        learning_rate: Any = 1e-3,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-6,
+        weight_decay: float | None = 0.01,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate=learning_rate, weight_decay=weight_decay, **kwargs)
+        self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
+        self.exclude_from_weight_decay(var_names=_UNDECAYED)
+
+    def build(self, variables: list[keras.Variable]) -> None:
+        if self.built:
+            return
+        super().build(variables)
+        self._means = [self.add_variable_from_reference(v, "mean") for v in variables]
+        self._squares = [
+            self.add_variable_from_reference(v, "square") if self._needs_square(v) else None for v in variables
+        ]
+
+    def _needs_square(self, variable: keras.Variable) -> bool:
+        return True
+
+    def _moments(self, gradient: Tensor, variable: Tensor, corrected: bool = True) -> tuple[Tensor, Tensor]:
+        index, gradient = self._get_variable_index(variable), ops.convert_to_tensor(gradient, sparse=False)
+        mean = self.beta_1 * self._means[index] + (1 - self.beta_1) * gradient
+        square = self.beta_2 * self._squares[index] + (1 - self.beta_2) * ops.square(gradient)
+        self.assign(self._means[index], mean)
+        self.assign(self._squares[index], square)
+        if corrected:
+            return mean * (1 / self._filled(self.beta_1)), square * (1 / self._filled(self.beta_2))
+        return mean, square
+
+    def _filled(self, beta: float, dtype: str = "float32") -> Tensor:
+        """1 - beta^t, in float64 since it is a small difference early on."""
+        power = ops.power(ops.convert_to_tensor(beta, "float64"), ops.cast(self.iterations + 1, "float64"))
+        return ops.cast(1 - power, dtype)
+
+    def _direction(self, mean: Tensor, square: Tensor) -> Tensor:
+        return mean / (ops.sqrt(square) + self.epsilon)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"beta_1": self.beta_1, "beta_2": self.beta_2, "epsilon": self.epsilon}
+
+
+@register
+class BertAdam(_Moments):
+    """The Adam that BERT was trained with: no bias correction, so its first steps are large."""
+
+    def update_step(self, gradient: Tensor, variable: Tensor, learning_rate: Tensor) -> None:
+        self.assign_sub(variable, learning_rate * self._direction(*self._moments(gradient, variable, corrected=False)))
+
+
+@register
+class RAdam(_Moments):
+    """Rectified Adam (Liu et al. 2020), which needs no warm-up."""
+
+    def update_step(self, gradient: Tensor, variable: Tensor, learning_rate: Tensor) -> None:
+        mean, square = self._moments(gradient, variable)
+        filled, step = self._filled(self.beta_2, "float64"), ops.cast(self.iterations + 1, "float64")
+        limit = 2 / (1 - self.beta_2) - 1
+        rho = ops.cast(limit - 2 * step * (1 - filled) / filled, "float32")
+        rectifier = ops.sqrt(ops.relu((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)))
+        self.assign_sub(variable, learning_rate * ops.where(rho > 4, rectifier * self._direction(mean, square), mean))
+
+
+@register
+class Lamb(_Moments):
+    """LAMB (You et al. 2020), for large batches. Unlike in Keras's, the decay is inside the trust ratio.
+
+    Norms and biases get neither.
+    """
+
+    def __init__(self, learning_rate: Any = 1e-3, *, weight_decay: float | None = 0.01, **kwargs: Any) -> None:
+        super().__init__(learning_rate, weight_decay=None, **kwargs)
+        self.trusted_decay = weight_decay or 0.0
+
+    def update_step(self, gradient: Tensor, variable: Tensor, learning_rate: Tensor) -> None:
+        update = self._direction(*self._moments(gradient, variable))
+        if len(variable.shape) > 1:
+            update += self.trusted_decay * variable
+            weight_norm, update_norm = (ops.sqrt(ops.sum(ops.square(x))) for x in (variable, update))
+            update *= ops.where((weight_norm > 0) & (update_norm > 0), weight_norm / update_norm, 1.0)
+        self.assign_sub(variable, learning_rate * update)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"weight_decay": self.trusted_decay}
+
+
+@register
+class Muon(_Moments):
+    """Muon (Jordan et al. 2024) for hidden kernels, and Adam for the rest.
+
+    A kernel's Nesterov momentum is orthogonalised, in float32, and scaled to the size of an Adam update
+    (Liu et al. 2025), so that one rate serves both. A kernel of more than two axes counts as a matrix with
+    its last axis for columns.
+
+    Args:
+        momentum: the kernels' momentum; `beta_1` and `beta_2` are Adam's.
+        adam_pattern: weights whose path matches go to Adam, as do all vectors.
+        adam_rate_ratio: Adam's rate over the kernels'.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any = 3e-3,
+        *,
+        momentum: float = 0.95,
+        adam_pattern: str = "embeddings$|logits",
+        adam_rate_ratio: float = 1.0,
+        beta_2: float = 0.98,
+        epsilon: float = 1e-8,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, beta_2=beta_2, epsilon=epsilon, **kwargs)
+        self.momentum, self.adam_pattern, self.adam_rate_ratio = momentum, adam_pattern, adam_rate_ratio
+
+    def _needs_square(self, variable: keras.Variable) -> bool:
+        return len(variable.shape) < 2 or bool(re.search(self.adam_pattern, getattr(variable, "path", variable.name)))
+
+    def update_step(self, gradient: Tensor, variable: Tensor, learning_rate: Tensor) -> None:
+        index = self._get_variable_index(variable)
+        if self._squares[index] is not None:
+            update = self.adam_rate_ratio * self._direction(*self._moments(gradient, variable))
+        else:
+            gradient = ops.convert_to_tensor(gradient, sparse=False)
+            velocity = self.momentum * self._means[index] + gradient
+            self.assign(self._means[index], velocity)
+            matrix = ops.reshape(gradient + self.momentum * velocity, (-1, variable.shape[-1]))
+            update = ops.reshape(0.2 * max(matrix.shape) ** 0.5 * _orthogonalise(matrix), variable.shape)
+        self.assign_sub(variable, learning_rate * update)
+
+    def get_config(self) -> dict[str, Any]:
+        names = ("momentum", "adam_pattern", "adam_rate_ratio")
+        return super().get_config() | {name: getattr(self, name) for name in names}
+
+
+def _orthogonalise(x: Tensor) -> Tensor:
+    """Five Newton-Schulz steps, which bring a matrix's singular values near 1."""
+    if x.shape[0] > x.shape[1]:
+        return ops.transpose(_orthogonalise(ops.transpose(x)))
+    x = x / (ops.sqrt(ops.sum(ops.square(x))) + 1e-12)
+    for _ in range(5):
+        gram = x @ ops.transpose(x)
+        x = 3.4445 * x + (-4.7750 * gram + 2.0315 * (gram @ gram)) @ x
+    return x
+
+
+OPTIMIZERS = {"adamw": AdamW, "bert_adam": BertAdam, "radam": RAdam, "lamb": Lamb, "muon": Muon}
+
+
+def make_optimizer(name: str, learning_rate: float, **kwargs: Any) -> keras.optimizers.Optimizer:
+    """One of `OPTIMIZERS`, clipping gradients to a global norm of 1."""
+    if name not in OPTIMIZERS:
+        raise InputError(f"There is no optimizer {name!r}. Choose from {', '.join(OPTIMIZERS)}.")
+    return OPTIMIZERS[name](float(learning_rate), global_clipnorm=1.0, **kwargs)

@@ -1,0 +1,59 @@
+"""Choosing and setting the precision that a model computes in. Weights stay float32."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import keras
+import tensorflow as tf
+
+from kzoo.errors import InputError
+
+PRECISIONS = ("auto", "float32", "mixed_bfloat16", "mixed_float16")
+
+
+def choose_precision(precision: str = "auto") -> tuple[str, str]:
+    """A policy's name and the reason for it. "auto" takes bfloat16 only where the hardware has it."""
+    if precision not in PRECISIONS:
+        raise InputError(f"There is no precision {precision!r}. Choose from {', '.join(PRECISIONS)}.")
+    if precision != "auto":
+        return precision, "as asked"
+    if (policy := keras.config.dtype_policy().name) != "float32":
+        return policy, "Keras's global policy"
+    device, native = _native_bfloat16()
+    return (
+        ("mixed_bfloat16", f"the {device} has it natively") if native else ("float32", f"the {device} lacks bfloat16")
+    )
+
+
+def _native_bfloat16() -> tuple[str, bool]:
+    if isinstance(tf.distribute.get_strategy(), tf.distribute.TPUStrategy):
+        return "TPU", True
+    if gpus := tf.config.get_visible_devices("GPU"):
+        capabilities = [tf.config.experimental.get_device_details(gpu).get("compute_capability") for gpu in gpus]
+        return "GPU", all((capability or (0, 0)) >= (8, 0) for capability in capabilities)
+    return "CPU", bool({"avx512_bf16", "amx_bf16"} & cpu_features())
+
+
+def cpu_features() -> set[str]:
+    """The words of Linux's description of the CPU; none elsewhere."""
+    description = Path("/proc/cpuinfo")
+    return set(description.read_text().split()) if description.exists() else set()
+
+
+def set_precision(layers: Iterable[keras.layers.Layer], policy: str) -> None:
+    for layer in layers:
+        if layer.variable_dtype == keras.DTypePolicy(policy).variable_dtype:
+            layer.dtype_policy = policy
+
+
+@contextlib.contextmanager
+def precision_of(layers: Iterable[keras.layers.Layer], policy: str) -> Iterator[None]:
+    """Sets a policy for a while, such as while a function is traced."""
+    before = [(layer, layer.dtype_policy) for layer in layers]
+    set_precision((layer for layer, _ in before), policy)
+    try:
+        yield
+    finally:
+        for layer, old in before:
+            layer.dtype_policy = old

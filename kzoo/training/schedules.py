@@ -1,0 +1,57 @@
+"""How the learning rate moves over a run."""
+
+import dataclasses
+import math
+
+import keras
+
+from kzoo.errors import InputError
+
+SCHEDULES = ("linear", "cosine", "inverse_sqrt", "warmup_flat_decay", "constant")
+
+
+@keras.saving.register_keras_serializable(package="kzoo")
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """A factor on the optimizer's rate, which callbacks remain free to set. `fit` tells it the run's length.
+
+    Args:
+        shape: what follows the warm-up. "linear" and "cosine" fall to zero at the end of the run,
+            "inverse_sqrt" falls with the root of the step, "warmup_flat_decay" stays flat and then falls
+            in a line, and "constant" stays flat.
+        warmup: how long the rate takes to rise: a share of the run if below 1, else a number of steps.
+        decay: the share of the run over which "warmup_flat_decay" falls.
+    """
+
+    shape: str = "linear"
+    warmup: float = 0.06
+    decay: float = 0.5
+
+    def __post_init__(self) -> None:
+        if self.shape not in SCHEDULES:
+            raise InputError(f"There is no schedule {self.shape!r}. Choose from {', '.join(SCHEDULES)}.")
+        if not (0 <= self.warmup < math.inf and 0 < self.decay <= 1):
+            raise InputError("A schedule's warmup must be 0 or more, and its decay above 0 and at most 1.")
+
+    def __call__(self, step: int, total: int | None) -> float:
+        """The factor for `step`, counted from 0. With no known `total` nothing falls to zero."""
+        warmup = max(1, round(self.warmup if self.warmup >= 1 else self.warmup * (total or 1000)))
+        if step < warmup:
+            return (step + 1) / warmup
+        if self.shape == "inverse_sqrt":
+            return math.sqrt(warmup / (step + 1))
+        if self.shape == "constant" or total is None:
+            return 1.0
+        left = max(0, total - step) / max(1, total - warmup + 1)  # from just below 1 to just above 0
+        if self.shape == "cosine":
+            return (1 - math.cos(math.pi * left)) / 2
+        if self.shape == "linear":
+            return left
+        return min(1.0, max(0, total - step) / (self.decay * total + 1))
+
+    def get_config(self) -> dict[str, object]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_config(cls, config: dict) -> "Schedule":
+        return cls(**config)

@@ -1,0 +1,223 @@
+"""The Keras model that owns kzoo's train step."""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import keras
+import tensorflow as tf
+
+from kzoo.errors import InputError
+from kzoo.training.keras_internals import NoSymbolicBuild
+from kzoo.training.optimizers import OPTIMIZERS, make_optimizer
+from kzoo.training.precision import choose_precision, precision_of, set_precision
+from kzoo.training.run import Run, fit_arguments
+from kzoo.training.schedules import Schedule
+from kzoo.training.step import Batch, Step, StepOptions
+from kzoo.training.terms import Terms, compiled_loss_term
+from kzoo.training.weights import named_layers
+
+log = logging.getLogger("kzoo")
+
+
+@keras.saving.register_keras_serializable(package="kzoo")
+class Trainable(NoSymbolicBuild, keras.Model):
+    """A `keras.Model` whose `fit` trains the same weights however a batch is divided over devices.
+
+    Make one from `(inputs, outputs)` like a functional model, or subclass it. A subclass can bring its own loss
+    by defining `score`.
+    """
+
+    def __init__(self, inputs: Any = None, outputs: Any = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.run = Run()
+        if inputs is not None:
+            # Held, not inherited: Keras would rewrite this class's bases, for its subclasses too.
+            self._adopt(keras.Model(inputs, outputs))
+
+    def _adopt(self, network: keras.Model) -> None:
+        self.network = network
+        self.inputs, self.outputs, self.output_names = network.inputs, network.outputs, network.output_names
+        self.autocast, self.built = False, True
+
+    def call(self, inputs: Any, training: bool = False) -> Any:
+        return self.network(inputs, training=training)
+
+    def score(self, batch: Batch, training: bool) -> tuple[Any, Terms, Terms]:
+        """The predictions, the loss terms and the metric terms of `(inputs, targets, weights)`.
+
+        A term is a named (sum, count). The means of all the loss terms are added up and minimised; one of them
+        must be named "loss". Counts may depend on the batch, but not on the weights.
+        """
+        predictions = self(batch[0], training=training)
+        return predictions, {"loss": compiled_loss_term(self, batch, predictions, training)}, {}
+
+    def default_optimizer(self, name: str | None = None) -> keras.optimizers.Optimizer:
+        """The optimizer of that name, or the best one, with the settings tuned for this model."""
+        return make_optimizer(name or "adamw", 1e-3)
+
+    def default_schedule(self) -> Schedule:
+        return Schedule()
+
+    def rate_scales(self) -> dict[int, float]:
+        """Factors on the learning rate, by the `id` of a weight."""
+        return {}
+
+    def compile(
+        self,
+        optimizer: Any = None,
+        loss: Any = None,
+        *args: Any,
+        learning_rate: float | None = None,
+        schedule: Schedule | str | None = "auto",
+        precision: str = "auto",
+        accumulate: int = 1,
+        recompute: bool = False,
+        seed: int = 0,
+        jit_compile: bool | str = "auto",
+        **kwargs: Any,
+    ) -> None:
+        """Keras's `compile`, with tuned defaults.
+
+        Args:
+            optimizer: any Keras optimizer, or "adamw", "bert_adam", "radam", "lamb" or "muon" for kzoo's with
+                this model's settings. By default, the best of those.
+            learning_rate: replaces the optimizer's.
+            schedule: a `Schedule`, the name of its shape, or None. "auto" is the model's default for kzoo's
+                optimizers, and none for one of your own.
+            precision: "float32", "mixed_bfloat16", "mixed_float16", or "auto", which follows Keras's global
+                policy if you set one, and else takes bfloat16 where the hardware has it.
+            accumulate: works through each batch in this many parts, to save memory. The gradients are the same.
+            recompute: drops the blocks' activations and computes them again, to save memory.
+            seed: dropout is a function of this and of the step.
+            jit_compile: "auto" takes XLA where it is the faster.
+        """
+        if accumulate < 1:
+            raise InputError(f"accumulate must be 1 or more, not {accumulate}.")
+        with self.distribute_strategy.scope():
+            self.precision, reason = choose_precision(precision)
+            log.info("Precision: %s (%s)", self.precision, reason)
+            set_precision(self._mixed_layers(), self.precision)
+            if optimizer is None or (isinstance(optimizer, str) and optimizer in OPTIMIZERS):
+                optimizer = self.default_optimizer(optimizer)
+                schedule = self.default_schedule() if schedule == "auto" else schedule
+            optimizer = keras.optimizers.get(optimizer)
+            if learning_rate is not None:
+                optimizer.learning_rate = learning_rate
+            self.schedule = (
+                None if schedule == "auto" else Schedule(schedule) if isinstance(schedule, str) else schedule
+            )
+            if self.schedule and not isinstance(optimizer.learning_rate, keras.Variable):
+                raise InputError("The optimizer has a schedule of its own. Give it a plain rate, or schedule=None.")
+            super().compile(optimizer, loss, *args, jit_compile=False, **kwargs)
+        self.accumulate, self.recompute, self.seed, self._xla = accumulate, recompute, seed, jit_compile
+        self.run = Run()
+
+    def _mixed_layers(self) -> list[keras.layers.Layer]:
+        """The layers that follow the precision. A user's output layers stay as they are, for the loss's sake."""
+        outputs = [self.network.get_layer(name) for name in self.output_names] if hasattr(self, "network") else []
+        kept = {id(layer) for layer in outputs if not isinstance(layer, keras.Model)}
+        return [layer for layer in named_layers(self).values() if id(layer) not in kept]
+
+    def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """Keras's `fit`, after sizing the schedule and seeking kzoo's data sets to the current step."""
+        if not self.compiled:
+            raise InputError("Call compile() before fit().")
+        return super().fit(**fit_arguments(self, x, y, *args, **kwargs))
+
+    def make_train_function(self, force: bool = False) -> None:
+        if force or self.train_function is None:
+            self.train_function = self._loop(training=True)
+
+    def make_test_function(self, force: bool = False) -> None:
+        if force or self.test_function is None:
+            self.test_function = self._loop(training=False)
+
+    def _loop(self, training: bool) -> Callable[[Iterator], dict[str, float]]:
+        """What Keras calls with its iterator, to run `steps_per_execution` steps."""
+        step: Step | None = None
+
+        def execute(iterator: Iterator) -> dict[str, float]:
+            nonlocal step
+            limit = self.run.steps_to_run(self.steps_per_execution) if training else self.steps_per_execution
+            for data in itertools.chain([next(iterator)], itertools.islice(iterator, limit - 1)):
+                batch = keras.utils.unpack_x_y_sample_weight(data)
+                step = step or self._make_step(batch, getattr(iterator, "element_spec", None), training)
+                if training:
+                    factor = self.schedule and tf.constant(self.run.rate_factor(self.schedule))
+                    terms = step.train(batch, tf.constant([self.seed, self.run.step], tf.int64), factor)
+                else:
+                    terms = step.test(batch)
+                self.run.record(terms, training)
+            return self.get_metrics_result()
+
+        return execute
+
+    def _make_step(self, batch: Batch, spec: Any, training: bool) -> Step:
+        with self.distribute_strategy.scope():
+            self._build_for(self.distribute_strategy.experimental_local_results(batch)[0])
+            if training and not self.optimizer.built:
+                self.optimizer.build(self.trainable_variables)
+        xla = self._prefers_xla(spec) if self._xla == "auto" else bool(self._xla)
+        options = StepOptions(xla and not self.run_eagerly, self.accumulate, self.rate_scales())
+        return Step(self, self._score_as_compiled, options)
+
+    def _build_for(self, batch: Batch) -> None:
+        """Creates the variables of an unbuilt model, and of Keras's losses and metrics, from one row."""
+        if self.built and self.loss is None and not self.has_keras_metrics:
+            return
+        x, y, weights = tf.nest.map_structure(lambda t: t if t is None else tf.convert_to_tensor(t)[:1], batch)
+        predictions = self.score((x, y, weights), False)[0]
+        self.compute_metrics(x, y, predictions, weights)
+        self.reset_metrics()
+
+    def _prefers_xla(self, spec: Any) -> bool:
+        """A user's layers may hold ops that XLA lacks or runs slowly on a CPU, so this follows Keras."""
+        layers = named_layers(self).values()
+        return bool(tf.config.get_visible_devices("GPU")) and all(layer.supports_jit for layer in layers)
+
+    def _score_as_compiled(self, batch: Batch, training: bool) -> tuple[Any, Terms, Terms]:
+        # Set again while tracing: another model that shares these layers may have been compiled since.
+        for layer in named_layers(self).values():
+            if hasattr(layer, "recompute"):
+                layer.recompute = self.recompute
+        with precision_of(self._mixed_layers(), self.precision):
+            predictions, losses, metrics = self.score(batch, training)
+        return predictions, losses, {} if self.has_keras_metrics else metrics
+
+    @property
+    def has_keras_metrics(self) -> bool:
+        return len(self.metrics) > 1  # the first is Keras's tracker of the loss, which goes unused
+
+    def reset_metrics(self) -> None:
+        self.run.totals.clear()
+        if self.has_keras_metrics:
+            super().reset_metrics()
+
+    def get_metrics_result(self) -> dict[str, Any]:
+        return (super().get_metrics_result() if self.has_keras_metrics else {}) | self.run.means()
+
+    def get_config(self) -> dict[str, Any]:
+        if not hasattr(self, "network"):
+            return super().get_config()
+        return {"name": self.name, "network": keras.saving.serialize_keras_object(self.network)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        if "network" not in config:
+            return cls(**config)
+        model = cls(name=config["name"])
+        model._adopt(keras.saving.deserialize_keras_object(config["network"], custom_objects))
+        return model
+
+    def get_compile_config(self) -> dict[str, Any]:
+        if not self.compiled:
+            return {}
+        own = {name: getattr(self, name) for name in ("schedule", "precision", "accumulate", "recompute", "seed")}
+        return super().get_compile_config() | keras.saving.serialize_keras_object(own | {"jit_compile": self._xla})
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.built:
+            self.optimizer.build(self.trainable_variables)

@@ -1,0 +1,69 @@
+"""Stable names for a model's weights: the path of attributes that leads to each, such as `blocks.0.up.kernel`.
+
+`Variable.path` will not do, since it depends on how many layers the process has made before.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import keras
+import numpy as np
+
+from kzoo.errors import InputError
+
+
+def _children(layer: keras.layers.Layer) -> Iterator[tuple[str, keras.layers.Layer]]:
+    for name, value in vars(layer).items():
+        if name.startswith("_"):
+            continue
+        if isinstance(value, keras.layers.Layer):
+            yield name, value
+        elif isinstance(value, list | tuple):
+            yield from ((f"{name}.{i}", item) for i, item in enumerate(value) if isinstance(item, keras.layers.Layer))
+    # Functional and Sequential models keep their layers to themselves.
+    yield from ((f"layers.{i}", item) for i, item in enumerate(layer.layers if isinstance(layer, keras.Model) else ()))
+
+
+def named_layers(model: keras.layers.Layer) -> dict[str, keras.layers.Layer]:
+    """Every layer once, children before parents, by the prefix of its weights' names. The model's own is ""."""
+    layers, seen = {}, set()
+
+    def visit(prefix: str, layer: keras.layers.Layer) -> None:
+        if id(layer) not in seen:
+            seen.add(id(layer))
+            for name, child in _children(layer):
+                visit(f"{prefix}{name}.", child)
+            layers[prefix] = layer
+
+    visit("", model)
+    return layers
+
+
+def named_weights(model: keras.layers.Layer) -> dict[str, keras.Variable]:
+    weights, seen = {}, set()
+    for prefix, layer in named_layers(model).items():
+        own = [weight for weight in layer.weights if id(weight) not in seen]
+        seen.update(map(id, own))
+        distinct = len({weight.name for weight in own}) == len(own)
+        weights |= {prefix + (w.name if distinct else f"{i}.{w.name}"): w for i, w in enumerate(own)}
+    return weights
+
+
+def get_arrays(variables: Mapping[str, keras.Variable]) -> dict[str, np.ndarray]:
+    return {name: np.asarray(variable.numpy()) for name, variable in variables.items()}
+
+
+def set_arrays(variables: Mapping[str, keras.Variable], arrays: Mapping[str, np.ndarray], source: str) -> None:
+    """Sets all the variables or none. Missing, unused and misshapen arrays are reported together."""
+    faults = {
+        "missing": [name for name in variables if name not in arrays],
+        "unused": [name for name in arrays if name not in variables],
+        "misshapen": [
+            f"{name} is {arrays[name].shape}, not {tuple(variable.shape)}"
+            for name, variable in variables.items()
+            if name in arrays and arrays[name].shape != tuple(variable.shape)
+        ],
+    }
+    if report := "; ".join(f"{len(found)} {kind} ({', '.join(found[:4])})" for kind, found in faults.items() if found):
+        raise InputError(f"The weights in {source} do not fit the model: {report}.")
+    for name, variable in variables.items():
+        variable.assign(arrays[name])
