@@ -12,6 +12,17 @@ from kzoo.io.table import Table
 
 def text_columns(table: Table, options: ReadOptions, paired: bool | None, taken: Collection[int] = ()) -> list[int]:
     """The column of the text and, for pairs, that of the second text. `paired` demands or forbids one; None infers."""
+    columns = _choose_texts(table, options, paired, taken)
+    for column in columns:
+        if table.holds_objects(column):
+            raise InputError(
+                f"{table.path}: column {table.columns[column]!r} holds nested objects, not text. Save one flat object "
+                "a row, or set --text_column."
+            )
+    return columns
+
+
+def _choose_texts(table: Table, options: ReadOptions, paired: bool | None, taken: Collection[int]) -> list[int]:
     if options.pair_column and paired is False:
         raise InputError("--pair_column names a second text, but the model takes one text a row. Leave the flag out.")
     text = table.find(options.text_column, "--text_column") if options.text_column else None
@@ -25,6 +36,7 @@ def text_columns(table: Table, options: ReadOptions, paired: bool | None, taken:
     by_name = {name: index for index, name in names.items()}
     usual = [[by_name[first], by_name[second]] for first, second in PAIRS if {first, second} <= by_name.keys()]
     possible = [index for index, name in names.items() if name not in LABELS and not is_id(table.columns[index])]
+    possible = [index for index in possible if not table.holds_objects(index)] or possible
     worded = [index for index in possible if not _is_numeric(table.sample(index))]
     prose = [index for index in possible if _is_prose(table.sample(index))]
     nameless = all(name.isdecimal() for name in names.values()) or bool(table.aliases)
@@ -75,6 +87,7 @@ def label_column(table: Table, texts: Collection[int], numeric: bool) -> int:
         fitting,
         [index for index in filled if plain(table.columns[index]) in LABELS],
         filled,
+        [index for index in range(len(table.columns)) if index not in texts and _is_classes(table.sample(index))],
         free,
     )
     if len(chosen) != 1:

@@ -44,7 +44,7 @@ def delimited_table(
     found = _find_dialect(start, form, named)
     if found:
         return table_from_grid(path, _split(lines, found, first_line=1), named, notes)
-    if form == "text" and any(map(str.strip, start)) and not _opens_with_a_name(start, named):
+    if (form == "text" or label_first) and any(map(str.strip, start)) and not _opens_with_a_name(start, named):
         if label_first or _are_label_lines(start):
             notes.say(path, "read as `label text` lines.")
             return Table(path, ["label", "text"], _label_text_rows(lines))
@@ -72,16 +72,26 @@ def _find_dialect(start: list[str], form: str, named: Collection[str]) -> Dialec
         share = widths[width] / len(rows)
         has_bare_column = _has_bare_column(grid, width)
         if at is not None:
-            believable = True
+            believable = share > 0.5 or form != "text" or sum(plain(cell) in KNOWN for cell in grid[at]) > 1
         elif dialect.separator == "\t":
-            believable = share >= 0.5
-        elif form == "csv":  # Prose is full of commas, so they part columns only on good evidence.
+            believable = share > 0.5
+        elif _is_punctuation(dialect.separator, start, grid, width):
+            believable = False
+        elif form == "csv":
             believable = share >= (0.5 if has_bare_column else 0.95)
         else:
             believable = share >= 0.95 and has_bare_column and not _are_label_lines(start)
         if width > 1 and believable and (at is not None or not _opens_with_a_name(start, named)):
             scores[dialect] = (at is not None, share, has_bare_column)
     return max(scores, key=scores.__getitem__, default=None)
+
+
+def _is_punctuation(separator: str, start: list[str], grid: list[list[str]], width: int) -> bool:
+    """Whether a space always follows, as in prose, and it sets apart no column of numbers or repeated labels."""
+    if any(re.search(rf"{separator}\S", line) for line in start):
+        return False
+    columns = zip(*(row for row in grid if len(row) == width), strict=True)
+    return not any(len(set(cells)) <= len(cells) / 2 or None not in map(as_number, cells) for cells in columns)
 
 
 def _has_bare_column(grid: list[list[str]], width: int) -> bool:
@@ -114,8 +124,11 @@ def _split_quoted(lines: Iterator[tuple[int, str]], separator: str) -> Iterator[
                 taken.clear()
             return
         except csv.Error:
-            # A stray quote costs its own line, and not the rows that it swallowed.
-            yield Row(taken[0][0], [], "a quote mark that does not enclose its cell")
+            number, first = taken[0]
+            if len(taken) == 1 and first.count('"') % 2 == 0:  # Text or a space follows a closing quote.
+                yield Row(number, next(csv.reader([first], delimiter=separator, skipinitialspace=True)))
+            else:  # A stray quote costs its own line, and not the rows that it swallowed.
+                yield Row(number, [], "a quote mark that does not enclose its cell")
             again.extendleft(reversed(taken[1:]))
             taken.clear()
 

@@ -103,9 +103,8 @@ def read_examples(
     targets: list[Any] = [row.cell for row in kept]
     names: list[str] = []
     if target != "number":
-        targets, names = settle_labels(targets, [row.place for row in kept], labels)
-        if target == "label":
-            targets = [label for (label,) in targets]
+        settled, names = settle_labels(targets, [row.place for row in kept], labels)
+        targets = [row[0] if target == "label" else row for row in settled]
         if labels is None:
             check_classes(describe(source), targets, names, single=target == "label")
     pairs = [row.texts[1] for row in kept] if len(kept[0].texts) == 2 else None

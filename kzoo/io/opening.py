@@ -19,7 +19,7 @@ from kzoo.io.table import Row, Table
 
 MANY_FILES, SMALL_FILE = 20, 16 << 10
 
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
 _FORMATS = {
     "csv": "csv",
     "tsv": "tsv",

@@ -42,6 +42,10 @@ class Table:
         """The column's first cells, less the empty ones."""
         return [text for row in self._sample if (text := as_text(row.cells[column]))]
 
+    def holds_objects(self, column: int) -> bool:
+        cells = (row.cells[column] for row in self._sample)
+        return any(isinstance(cell[0] if cell and isinstance(cell, list) else cell, dict) for cell in cells)
+
     def place(self, row: Row) -> str:
         return f"{self.path}, {self.unit} {row.number}"
 

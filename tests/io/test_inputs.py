@@ -50,6 +50,7 @@ def test_one_column_keeps_its_commas_and_first_row(write):
     lines = ["Well made, and moving too", "Dull from start to end", "Long, but worth the time", "Not for me"]
     assert texts(write("a.csv", "\n".join(lines))) == lines
     assert texts(write("a.csv", "\n".join(["Text", *lines]))) == lines
+    assert texts(write("a.csv", "Good film, really")) == ["Good film, really"]
     assert texts(write("a.txt", "\n".join(lines)), text_column="1") == lines
     with pytest.raises(InputError, match="no column 'text'"):
         texts(write("a.txt", "\n".join(lines)), text_column="text")
@@ -75,6 +76,8 @@ def test_pairs(write):
         [write("first.txt", "a\n\nc\n"), write("second.txt", "b\n\n\n")],
     ):
         assert list(read_inputs(source, paired=True)) == expected
+    with pytest.raises(InputError, match="--pair_column"):
+        read_inputs(write("a.csv", "id,text\n1,a\n"), paired=True)
     for line in ("no tab", "a\tb\tc"):
         with pytest.raises(InputError, match=r"line 2: .*one tab between"):
             list(read_inputs(write("a.txt", f"a\tb\n{line}\n"), paired=True))

@@ -39,6 +39,9 @@ SAVED = {
     "padded_title.csv": "Reviews;;\n;;\nid;text;label\n" + body("{n};{text};{label}"),
     "empty_rows.csv": "\ntext,label\n" + body("{text},{label}", "\n,\n \n"),
     "header_spelling.csv": " Label , TEXT \n" + body('{label} , "{text}"'),
+    "space_after_quotes.csv": "text,label\n" + body('"{text}" ,{label}'),
+    "spaced_no_header.csv": body("{text}, {label}"),
+    "label_id.csv": "text,class_id\n" + body("{text},{label}"),
     "pandas_index.csv": ",text,label\n" + body("{n},{text},{label}"),
     "trailing_cells.csv": "text,label,remark\n" + body("{text},{label}", "\n") + ",,,,\n",
     "unusual_names.csv": "Nr;Meinung;Klasse\n" + body("{n};{text};{label}"),
@@ -114,6 +117,7 @@ def test_missing_and_repeated_columns(write):
 def test_label_text_lines(write):
     assert read(write("a", "0 well, no\n1 yes, sure\n")) == [("well, no", "0"), ("yes, sure", "1")]
     assert read(write("a", "__label__a __label__b one\n__label__b two\n"))[0] == ("one", ("__label__a", "__label__b"))
+    assert read(write("a", "pos fine, text\nneg bad\npos good\nneg dull\n"))[0] == ("fine, text", "pos")
     prose = write("a", "\n".join(TEXTS))
     with pytest.raises(InputError, match=r"found no labels.*--label_column=1"):
         read(prose)
@@ -134,6 +138,7 @@ def test_json_arrays_longer_than_a_block(write, notes):
         ('[\n{"text": "a", "label": 1},\n{"text": "b', "line 3: the JSON is cut off"),
         ('[\n{"text": "a", "label": 1},\n{text: 2}\n]', "line 3: not valid JSON"),
         ('["a", "b"]\n["c", "d"]\n', "line 2: more follows"),
+        ('{"data": [{"text": "a", "label": 1}]}', "column 'data' holds nested objects"),
         ("text,label\n", "line 1: not valid JSON"),
     ],
 )
