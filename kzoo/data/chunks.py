@@ -86,10 +86,24 @@ def mixed_stream(sources: Sequence[Chunks], shares: Sequence[float], seed: int, 
     if len(sources) == 1:
         return sources[0].stream(key_of(seed, 0, 0), start)
     turns = np.maximum(1, np.round(np.array(shares) / sum(shares) * _MIX_PERIOD)).astype(int)
-    times = np.concatenate([(np.arange(count) + 0.5) / count for count in turns])
-    pattern = np.repeat(np.arange(len(sources)), turns)[np.argsort(times, kind="stable")]
+    pattern = _even_pattern(turns)
     rounds, place = divmod(start, len(pattern))
     taken = rounds * turns + np.bincount(pattern[:place], minlength=len(sources))
     streams = [source.stream(key_of(seed, 0, index), int(taken[index])) for index, source in enumerate(sources)]
-    choices = tf.data.Dataset.from_tensor_slices(np.roll(pattern, -place).astype(np.int64)).repeat()
+    choices = tf.data.Dataset.from_tensor_slices(np.roll(pattern, -place)).repeat()
     return tf.data.Dataset.choose_from_datasets(streams, choices)
+
+
+def each_once(sources: Sequence[Chunks], seed: int) -> tf.data.Dataset:
+    """One epoch of every source, mixed so that any stretch of it is a fair sample."""
+    streams = [source.stream(key_of(seed, 0, index)).take(source.per_epoch) for index, source in enumerate(sources)]
+    if len(streams) == 1:
+        return streams[0]
+    choices = tf.data.Dataset.from_tensor_slices(_even_pattern([source.per_epoch for source in sources]))
+    return tf.data.Dataset.choose_from_datasets(streams, choices)
+
+
+def _even_pattern(turns: Sequence[int]) -> np.ndarray:
+    """Source n, `turns[n]` times, spread as evenly as can be."""
+    times = np.concatenate([(np.arange(count) + 0.5) / count for count in turns])
+    return np.repeat(np.arange(len(turns), dtype=np.int64), turns)[np.argsort(times, kind="stable")]

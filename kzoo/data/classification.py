@@ -54,7 +54,7 @@ def classification(
     labels = list(labels or data.labels)
     targets = encode_targets(data, labels)
     weights = _row_weights(data, labels, targets, class_weights)
-    ids, pair_ids = (None if texts is None else _tokenize(texts, tokenizer) for texts in (data.texts, data.pairs))
+    ids, pair_ids = _tokenize(data.texts, tokenizer), _tokenize(data.pairs, tokenizer)
     report_cut(int(np.sum(is_cut(ids, pair_ids, seq_len, windows))), len(data.texts), seq_len, windows)
     lengths = tf.minimum(packed_lengths(ids, pair_ids), seq_len * windows)
     rows, steps = len(data.texts), math.ceil(len(data.texts) / batch_size)
@@ -92,6 +92,7 @@ def classification(
         dataset = finish(tf.data.Dataset.range(rows, output_type=tf.int32).batch(batch_size).map(make_batch))
     dataset.facts = {
         "seq_len": seq_len,
+        "tokens_per_step": float(np.sum(lengths.numpy(), dtype=np.int64)) / steps,
         "windows": windows,
         "paired": data.pairs is not None,
         "labels": labels,
@@ -114,10 +115,14 @@ def encode_targets(examples: Examples, labels: Sequence[str]) -> np.ndarray:
     return np.array([number[label] for label in targets], np.int32)
 
 
-def report_cut(cut: int, rows: int, seq_len: int, windows: int) -> None:
+def count_cut(tokenizer: Any, texts: list[str], pairs: list[str] | None, seq_len: int, windows: int) -> int:
+    return int(np.sum(is_cut(_tokenize(texts, tokenizer), _tokenize(pairs, tokenizer), seq_len, windows)))
+
+
+def report_cut(cut: int, rows: int, seq_len: int, windows: int, what: str = "texts") -> None:
     if cut:
         room = f"{seq_len} tokens" if windows == 1 else f"{windows} windows of {seq_len} tokens"
-        log.warning(f"{cut:,} of {rows:,} texts are longer than {room}, and are cut there (--seq_len, --windows).")
+        log.warning(f"{cut:,} of {rows:,} {what} are longer than {room}, and are cut there (--seq_len, --windows).")
 
 
 def _row_weights(examples: Examples, labels: list[str], targets: np.ndarray, class_weights: Any) -> np.ndarray:
@@ -140,7 +145,9 @@ def _row_weights(examples: Examples, labels: list[str], targets: np.ndarray, cla
     return np.where(present > 0, targets @ by_class / np.maximum(present, 1), 1.0).astype(np.float32)
 
 
-def _tokenize(texts: list[str], tokenizer: Tokenizer) -> tf.RaggedTensor:
+def _tokenize(texts: list[str] | None, tokenizer: Tokenizer) -> tf.RaggedTensor | None:
+    if texts is None:
+        return None
     return tf.concat([tokenizer(texts[start : start + 4096]) for start in range(0, len(texts), 4096)], axis=0)
 
 

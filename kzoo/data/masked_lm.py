@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.data.cache import TokenCache, tokenize_corpus
-from kzoo.data.chunks import Chunks, mixed_stream
+from kzoo.data.chunks import Chunks, each_once, mixed_stream
 from kzoo.data.masking import mask_tokens
 from kzoo.data.rows import packed_rows, sentence_pair_rows
 from kzoo.data.seeking import FOREVER, finish, key_of, no_autograph, require_positive, seekable
@@ -41,14 +41,14 @@ def masked_lm(
     """Full rows of packed documents with fresh masks. The batch at step n depends on `seed` and n alone.
 
     Args:
-        text: files, folders or globs, a `kzoo.io.Corpus`, or a `TokenCache`; with `weights`, several of them.
+        text: files, folders or globs, a `kzoo.io.Corpus`, or a `TokenCache`; or several of them.
         training: if true the batches are endless, and `fit` counts one pass over the text as an epoch. If false
             they are one pass, the same every time.
         mask_rate: the share of tokens to predict: by default 0.3 in training, and 0.15 otherwise.
         whole_word: masks all of a word's pieces or none.
         next_sentence: makes each row a pair, for `MaskedLM(next_sentence=True)`. Targets and weights become
             dictionaries of "tokens" and "next_sentence".
-        weights: each source's share of the rows.
+        weights: each source's share of the rows; by default, its share of the text.
         cache_dir: where tokens are kept; `~/.cache/kzoo` by default.
     """
     mask_rate = mask_rate if mask_rate is not None else TRAINING_MASK_RATE if training else VALIDATION_MASK_RATE
@@ -64,7 +64,7 @@ def masked_lm(
 
     caches = [_cached(source, tokenizer, cache_dir) for source in weighted_sources(text, weights)]
     sources = [Chunks(cache, seq_len - 2 - next_sentence, within_documents=next_sentence) for cache in caches]
-    shares = list(weights or [1.0])
+    shares = list(weights or [source.per_epoch for source in sources])
     rows = sum(source.per_epoch for source in sources)
 
     def make_batch(step: tf.Tensor, chunks: tf.Tensor) -> tuple[Any, Any, Any]:
@@ -93,10 +93,14 @@ def masked_lm(
     if training:
         dataset = seekable(from_step(0).apply(tf.data.experimental.assert_cardinality(-1)), from_step, steps)
     else:
-        dataset = _one_pass(mixed_stream(sources, shares, seed, 0).take(rows), make_batch, batch_size, steps)
+        dataset = _one_pass(each_once(sources, seed), make_batch, batch_size, steps)
     counts = sum(share * np.array(c.counts) / c.tokens for share, c in zip(shares, caches, strict=True))
     total = sum(cache.tokens for cache in caches)
-    dataset.facts = {"seq_len": seq_len, "token_counts": counts * total / sum(shares)}
+    dataset.facts = {
+        "seq_len": seq_len,
+        "tokens_per_step": batch_size * seq_len,
+        "token_counts": counts * total / sum(shares),
+    }
     return dataset
 
 
@@ -116,9 +120,10 @@ def _one_pass(chunks: tf.data.Dataset, make_batch: Any, batch_size: int, steps: 
 
 
 def weighted_sources(text: Any, weights: Sequence[float] | None) -> list[Any]:
-    """`text` as one source or, with `weights`, as one for each weight."""
+    """`text` as sources that are cached apart. With no `weights`, a list of paths is one."""
     if weights is None:
-        return [text]
+        are_open = isinstance(text, list | tuple) and any(isinstance(item, Corpus | TokenCache) for item in text)
+        return list(text) if are_open else [text]
     sources = split_sources(text) if isinstance(text, str | os.PathLike) else list(text)
     if len(sources) != len(weights):
         raise InputError(f"There are {len(sources)} sources and {len(weights)} weights. Give one weight for each.")

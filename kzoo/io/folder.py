@@ -23,6 +23,10 @@ _ARRAYS = ".safetensors"
 Arrays = dict[str, np.ndarray]
 
 
+class NewerFormatError(InputError):
+    """The folder is whole, but a later kzoo wrote it."""
+
+
 @dataclasses.dataclass
 class Folder:
     config: dict[str, Any]
@@ -53,7 +57,7 @@ def read_config(path: str) -> dict[str, Any]:
     if type(version) is not int or version < 1:
         raise InputError(f"{file} has no format_version, so kzoo did not write this folder.")
     if version > FORMAT_VERSION:
-        raise InputError(
+        raise NewerFormatError(
             f"{file} has format_version {version}, and this kzoo reads up to {FORMAT_VERSION}. Upgrade kzoo."
         )
     if not isinstance(config.get("files"), dict) or WEIGHTS not in config["files"]:

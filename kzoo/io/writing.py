@@ -5,9 +5,13 @@ import os
 import uuid
 from collections.abc import Iterator, Mapping
 
+import filelock
 import tensorflow as tf
 
+from kzoo.errors import InputError
+
 PARTIAL = ".partial"  # ends the name of whatever is still being written
+LOCK = ".lock"
 
 
 def is_local(path: str) -> bool:
@@ -39,6 +43,33 @@ def remove(path: str) -> None:
     """Removes a file or a folder, if it is there."""
     with os_errors(path), contextlib.suppress(tf.errors.NotFoundError):
         (tf.io.gfile.rmtree if tf.io.gfile.isdir(path) else tf.io.gfile.remove)(path)
+
+
+def discard_folder(path: str) -> None:
+    """Removes a folder so that a kill cannot leave half of it under its own name."""
+    if is_local(path) and os.path.exists(path):
+        remove(doomed := f"{path}.old{PARTIAL}")
+        os.rename(path, doomed)
+        path = doomed
+    remove(path)
+
+
+@contextlib.contextmanager
+def locked(folder: str) -> Iterator[None]:
+    """Keeps other processes from using a local folder. The lock ends with its holder, however that dies."""
+    if not is_local(folder):
+        yield
+        return
+    make_folder(folder)
+    lock = filelock.FileLock(os.path.join(os.path.realpath(folder), LOCK), is_singleton=True)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"Another run is using {folder}. Wait for it, or choose another --output_dir.") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def list_folder(path: str) -> list[str]:
@@ -82,7 +113,7 @@ def staged_folder(path: str) -> Iterator[str]:
     try:
         yield staging
         if staging != path:
-            remove(path)
+            discard_folder(path)
             os.rename(staging, path)
             _sync_folder(os.path.dirname(path))
     except BaseException:

@@ -9,10 +9,12 @@ import keras
 import tensorflow as tf
 
 from kzoo.errors import InputError
+from kzoo.training.feeding import same_on_every_worker
+from kzoo.training.fitting import fitting
 from kzoo.training.keras_internals import NoSymbolicBuild
 from kzoo.training.optimizers import OPTIMIZERS, make_optimizer
 from kzoo.training.precision import choose_precision, precision_of, set_precision
-from kzoo.training.run import Run, fit_arguments
+from kzoo.training.run import Run, means
 from kzoo.training.schedules import Schedule
 from kzoo.training.step import Batch, Step, StepOptions
 from kzoo.training.terms import Terms, compiled_loss_term
@@ -96,9 +98,10 @@ class Trainable(NoSymbolicBuild, keras.Model):
         if accumulate < 1:
             raise InputError(f"accumulate must be 1 or more, not {accumulate}.")
         with self.distribute_strategy.scope():
-            self.precision, reason = choose_precision(precision)
-            log.info("Precision: %s (%s)", self.precision, reason)
-            set_precision(self._mixed_layers(), self.precision)
+            policy, reason = choose_precision(precision)
+            log.info("Precision: %s (%s)", policy, reason)
+            self.use_precision(policy)
+            self.precision_is_auto = precision == "auto"
             if optimizer is None or (isinstance(optimizer, str) and optimizer in OPTIMIZERS):
                 optimizer = self.default_optimizer(optimizer)
                 schedule = self.default_schedule() if schedule == "auto" else schedule
@@ -114,6 +117,11 @@ class Trainable(NoSymbolicBuild, keras.Model):
         self.accumulate, self.recompute, self.seed, self._xla = accumulate, recompute, seed, jit_compile
         self.run = Run()
 
+    def use_precision(self, policy: str) -> None:
+        self.precision = policy
+        set_precision(self._mixed_layers(), policy)
+        self.train_function = self.test_function = self.predict_function = None
+
     def _mixed_layers(self) -> list[keras.layers.Layer]:
         """The layers that follow the precision. A user's output layers stay as they are, for the loss's sake."""
         outputs = [self.network.get_layer(name) for name in self.output_names] if hasattr(self, "network") else []
@@ -121,10 +129,14 @@ class Trainable(NoSymbolicBuild, keras.Model):
         return [layer for layer in named_layers(self).values() if id(layer) not in kept]
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
-        """Keras's `fit`, after sizing the schedule and seeking kzoo's data sets to the current step."""
+        """Keras's `fit`, after restoring any `Checkpoint`, sizing the schedule and seeking the data."""
         if not self.compiled:
             raise InputError("Call compile() before fit().")
-        return super().fit(**fit_arguments(self, x, y, *args, **kwargs))
+        with fitting(self, x, y, *args, **kwargs) as arguments:
+            return super().fit(**arguments)
+
+    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().evaluate(same_on_every_worker(x) if isinstance(x, tf.data.Dataset) else x, *args, **kwargs)
 
     def make_train_function(self, force: bool = False) -> None:
         if force or self.train_function is None:
@@ -141,18 +153,24 @@ class Trainable(NoSymbolicBuild, keras.Model):
         def execute(iterator: Iterator) -> dict[str, float]:
             nonlocal step
             limit = self.run.steps_to_run(self.steps_per_execution) if training else self.steps_per_execution
-            for data in itertools.chain([next(iterator)], itertools.islice(iterator, limit - 1)):
+            # With no batch left at all, `next` raises the StopIteration that Keras waits for.
+            for data in itertools.chain([next(iterator)], itertools.islice(iterator, limit - 1)) if limit else ():
                 batch = keras.utils.unpack_x_y_sample_weight(data)
                 step = step or self._make_step(batch, getattr(iterator, "element_spec", None), training)
-                if training:
-                    factor = self.schedule and tf.constant(self.run.rate_factor(self.schedule))
-                    terms = step.train(batch, tf.constant([self.seed, self.run.step], tf.int64), factor)
-                else:
-                    terms = step.test(batch)
-                self.run.record(terms, training)
+                try:
+                    self.run.record(self._take_step(step, batch) if training else step.test(batch), training)
+                except tf.errors.ResourceExhaustedError as error:
+                    raise MemoryError(
+                        f"Memory ran out at step {self.run.step + 1}. Try --accumulate={2 * self.accumulate}, or "
+                        "--recompute (in Python, arguments of compile): neither changes the result."
+                    ) from error
             return self.get_metrics_result()
 
         return execute
+
+    def _take_step(self, step: Step, batch: Batch) -> Terms:
+        factor = self.schedule and tf.constant(self.run.rate_factor(self.schedule))
+        return step.train(batch, tf.constant([self.seed, self.run.step], tf.int64), factor)
 
     def _make_step(self, batch: Batch, spec: Any, training: bool) -> Step:
         with self.distribute_strategy.scope():
@@ -196,7 +214,11 @@ class Trainable(NoSymbolicBuild, keras.Model):
             super().reset_metrics()
 
     def get_metrics_result(self) -> dict[str, Any]:
-        return (super().get_metrics_result() if self.has_keras_metrics else {}) | self.run.means()
+        return (super().get_metrics_result() if self.has_keras_metrics else {}) | means(self.run.totals)
+
+    def describe(self) -> tuple[dict[str, Any], dict[str, bytes]]:
+        """The config and the assets that a checkpoint holds beside the weights."""
+        return {}, {}
 
     def get_config(self) -> dict[str, Any]:
         if not hasattr(self, "network"):

@@ -1,0 +1,181 @@
+"""The callback that saves a run, and lets the same `fit` carry on exactly after any stop."""
+
+import contextlib
+import logging
+import math
+import os
+import time
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import keras
+import numpy as np
+
+from kzoo.errors import InputError
+from kzoo.io.checkpoints import CHECKPOINTS, OPTIMIZER, checkpoint_path, checkpoint_steps, newest_checkpoint
+from kzoo.io.folder import WEIGHTS, read_folder, write_folder
+from kzoo.io.writing import PARTIAL, discard_folder, list_folder, locked, remove, staged_folder
+from kzoo.training import cluster, snapshots
+from kzoo.training.interrupts import Interrupts, stop_for
+from kzoo.training.weights import named_weights, set_arrays
+
+log = logging.getLogger("kzoo")
+
+_SECONDS_BETWEEN, _TRAINING_PER_SAVING = 120, 100
+
+
+class Checkpoint(keras.callbacks.Callback):
+    """Saves into `directory/checkpoints`, and makes `Trainable.fit` resume from there.
+
+    `epochs` then counts from the start of the run, not of the call. Ctrl-C and SIGTERM save before they take
+    effect. A loss that is not finite raises `FloatingPointError`, and is never saved. Other callbacks are
+    saved too if they have `get_state()` and `set_state(state)`, as are the counters of Keras's own.
+
+    Args:
+        every: steps between saves. By default two minutes, or longer if saving would take over 1% of the time.
+        keep: how many of the newest to keep.
+        monitor: the checkpoint that is best by this entry of the logs is kept too.
+        mode: whether the best is the "min" or the "max".
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike,
+        every: int | None = None,
+        *,
+        keep: int = 3,
+        monitor: str = "val_loss",
+        mode: Literal["min", "max"] = "min",
+    ) -> None:
+        super().__init__()
+        if (every is not None and every < 1) or keep < 1 or mode not in ("min", "max"):
+            raise InputError("A Checkpoint's every and keep must be 1 or more, and its mode min or max.")
+        self.directory, self.every, self.keep, self.monitor, self.mode = (
+            os.fspath(directory),
+            every,
+            keep,
+            monitor,
+            mode,
+        )
+        self.best: float | None = None
+        self.best_step: int | None = None
+        self.seconds_saving = 0.0
+        self._interrupts = Interrupts()
+        self._callbacks: list[keras.callbacks.Callback] = []
+
+    @contextlib.contextmanager
+    def running(self, model: Any, callbacks: list[keras.callbacks.Callback]) -> Iterator[None]:
+        """`fit` trains inside this."""
+        strategy = model.distribute_strategy
+        self._writes = cluster.is_chief(strategy)
+        with locked(self.directory) if self._writes else contextlib.nullcontext():
+            cluster.require_shared_folder(strategy, self.directory)
+            self._restore(model)
+            if len(set(cluster.from_all_workers(strategy, model.run.step)[:, 0])) > 1:
+                raise InputError(f"The workers read different checkpoints from {self.directory}. Start them again.")
+            self._callbacks, self._saved_step, self._checked_step = callbacks, model.run.step, model.run.step
+            self._next_time = time.monotonic() + _SECONDS_BETWEEN
+            try:
+                with self._interrupts.deferred():
+                    yield
+            finally:
+                self._callbacks = []
+
+    def _restore(self, model: Any) -> None:
+        self._resumed: dict[str, Any] | None = None
+        if found := newest_checkpoint(self.directory):
+            snapshots.restore_model(model, found[1], found[0])
+            self._resumed = found[1].config["training"]
+            log.info("Resuming from step %d", model.run.step)
+
+    def restore_best(self) -> bool:
+        """Gives the model the weights of the best checkpoint. Returns whether there was a whole one."""
+        cluster.from_all_workers(self.model.distribute_strategy, 0)  # the chief may still be writing
+        if self.best_step is None:
+            return False
+        path = checkpoint_path(self.directory, self.best_step)
+        try:
+            arrays = read_folder(path, skip=[OPTIMIZER]).arrays[WEIGHTS]
+        except InputError as error:
+            log.warning("Keeping the last weights, not the best. %s", error)
+            return False
+        set_arrays(named_weights(self.model), arrays, path)
+        return True
+
+    def get_state(self) -> dict[str, Any]:
+        return {"monitor": self.monitor, "best": self.best, "best_step": self.best_step}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        if state["monitor"] == self.monitor:
+            self.best, self.best_step = state["best"], state["best_step"]
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if not self._callbacks:
+            raise InputError("Checkpoint needs the fit of a task or of a kzoo.training.Trainable, and one at a time.")
+        if self._resumed:  # only now, since Keras's callbacks have just reset themselves
+            snapshots.restore_callbacks(self._callbacks, self._resumed)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if self._resumed and self.model.run.step_in_epoch:
+            self.model.run.totals = {name: np.array(value) for name, value in self._resumed["totals"].items()}
+        self._resumed = None
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        run = self.model.run
+        if not all(math.isfinite(value[0]) for value in run.latest.values()):
+            raise self._diverged()
+        self._note_best(logs)
+        if run.step_in_epoch:  # else validation, and what callbacks make of it, belong in the checkpoint
+            self._save_if_due()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._note_best(logs)
+        self._save_if_due(force=self.model.stop_training or self.model.run.is_over)
+
+    def _note_best(self, logs: Any) -> None:
+        value = (logs or {}).get(self.monitor)
+        if value is None or not math.isfinite(value):
+            return
+        if self.best is None or (value < self.best if self.mode == "min" else value > self.best):
+            self.best, self.best_step = float(value), self.model.run.step
+
+    def _save_if_due(self, force: bool = False) -> None:
+        step = self.model.run.step
+        signal = int(cluster.from_all_workers(self.model.distribute_strategy, self._interrupts.received).max())
+        due = (
+            step // self.every > self._checked_step // self.every if self.every else time.monotonic() > self._next_time
+        )
+        self._checked_step = step
+        if step != self._saved_step and (due or force or signal or step == self.best_step):
+            if self._writes:
+                self._save()
+            self._saved_step = step
+        if signal:
+            cluster.from_all_workers(self.model.distribute_strategy, 0)  # nobody leaves before the chief has saved
+            log.warning("Stopped, and saved step %d. To resume, run the same command again.", step)
+            raise stop_for(signal)
+
+    def _save(self) -> None:
+        started, step = time.monotonic(), self.model.run.step
+        snapshot = snapshots.take_snapshot(self.model, self._callbacks)
+        if not snapshots.is_finite(snapshot):
+            raise self._diverged()
+        with staged_folder(checkpoint_path(self.directory, step)) as folder:
+            write_folder(folder, snapshot)
+
+        # Any later checkpoint is a damaged one that resuming passed over, and does not count as kept.
+        for old in [old for old in checkpoint_steps(self.directory) if old <= step][: -self.keep]:
+            if old != self.best_step:
+                discard_folder(checkpoint_path(self.directory, old))
+        for name in list_folder(os.path.join(self.directory, CHECKPOINTS)):
+            if name.endswith(PARTIAL):
+                remove(os.path.join(self.directory, CHECKPOINTS, name))
+        seconds = time.monotonic() - started
+        self.seconds_saving += seconds
+        self._next_time = time.monotonic() + max(_SECONDS_BETWEEN, _TRAINING_PER_SAVING * seconds)
+
+    def _diverged(self) -> FloatingPointError:
+        return FloatingPointError(
+            f"Training diverged at step {self.model.run.step}: the loss or the weights became NaN or infinite. "
+            "No checkpoint holds them. Try a lower --learning_rate, a longer --warmup, or --precision=float32."
+        )

@@ -1,0 +1,96 @@
+"""Turns what `fit` was given into batches that start at the run's step, and are the same on every worker."""
+
+import itertools
+import types
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kzoo.errors import InputError
+
+Arguments = dict[str, Any]  # those of `keras.Model.fit`
+
+
+def as_dataset(arguments: Arguments, seed: int) -> Arguments:
+    """Replaces arrays by a data set that can seek. Keras would shuffle them with no seed."""
+    batch = keras.utils.pack_x_y_sample_weight(arguments["x"], arguments["y"], arguments["sample_weight"])
+    leaves = keras.tree.flatten(batch)
+    if not all(isinstance(leaf, np.ndarray | tf.Tensor) and len(leaf.shape) for leaf in leaves):
+        return arguments
+    if len(sizes := sorted({len(leaf) for leaf in leaves})) > 1:
+        raise InputError(f"The inputs, targets and weights must have as many rows as each other, not {sizes}.")
+    rows, changes = sizes[0], {"y": None, "sample_weight": None, "validation_split": 0.0}
+    if arguments["validation_split"] and arguments["validation_data"] is None:
+        rows = int(rows * (1 - arguments["validation_split"]))
+        changes["validation_data"] = keras.tree.map_structure(lambda leaf: leaf[rows:], batch)
+    if not rows:
+        raise InputError("There are no rows to train on.")
+    tensors = keras.tree.lists_to_tuples(keras.tree.map_structure(_as_tensor, batch))
+    batch_size = arguments["batch_size"] or 32
+    steps = -(-rows // batch_size)
+
+    def epoch_rows(epoch: tf.Tensor) -> tf.data.Dataset:
+        order = tf.range(rows)
+        if arguments["shuffle"]:
+            order = tf.argsort(tf.random.stateless_uniform([rows], tf.stack([seed, epoch]), dtype=tf.float64))
+        return tf.data.Dataset.from_tensor_slices(order).batch(batch_size, drop_remainder=rows % batch_size == 0)
+
+    @tf.autograph.experimental.do_not_convert
+    def from_step(step: int) -> tf.data.Dataset:
+        indices = tf.data.Dataset.range(step // steps, 2**62).flat_map(epoch_rows).skip(step % steps)
+        return indices.map(lambda index: keras.tree.map_structure(lambda t: tf.gather(t, index), tensors)).prefetch(2)
+
+    return arguments | changes | {"x": types.SimpleNamespace(from_step=from_step, steps_per_epoch=steps)}
+
+
+def _as_tensor(array: Any) -> tf.Tensor:
+    tensor = tf.convert_to_tensor(array)
+    return tf.cast(tensor, keras.config.floatx()) if tensor.dtype == tf.float64 else tensor
+
+
+def steps_per_epoch(arguments: Arguments, must_know: bool) -> int | None:
+    data = arguments["x"]
+    if steps := arguments["steps_per_epoch"] or getattr(data, "steps_per_epoch", None):
+        return steps
+    if isinstance(data, tf.data.Dataset):
+        size = int(data.cardinality())
+        if size == tf.data.INFINITE_CARDINALITY:
+            raise InputError("This data set never ends, so fit needs steps_per_epoch.")
+        if size == tf.data.UNKNOWN_CARDINALITY:  # a schedule or a checkpoint is worth one pass to count it
+            return int(data.reduce(0, lambda count, _: count + 1)) or None if must_know else None
+        return size or None
+    if isinstance(data, keras.utils.PyDataset):
+        return data.num_batches
+    first = keras.tree.flatten(data)[0]
+    if not hasattr(first, "shape"):
+        return None
+    return -(-int(first.shape[0] * (1 - (arguments["validation_split"] or 0))) // (arguments["batch_size"] or 32))
+
+
+def seek(arguments: Arguments, step: int, steps: int | None, resumable: bool) -> Arguments:
+    """kzoo's data sets jump to `step`. If the run is `resumable`, a user's own is read up to there."""
+    data = arguments["x"]
+    if hasattr(data, "from_step"):
+        data = data.from_step(step)
+    elif isinstance(data, tf.data.Dataset):
+        if steps and (resumable or not arguments["steps_per_epoch"]):
+            data = data.repeat().skip(step if resumable else 0)
+    elif resumable and isinstance(data, types.GeneratorType) and steps:
+        return arguments | {"x": (batch for batch in itertools.islice(data, step, None))}
+    elif resumable:
+        raise InputError("To resume, fit needs arrays, a tf.data.Dataset, or a generator with steps_per_epoch.")
+    else:
+        return arguments
+    return arguments | {"x": same_on_every_worker(data), "steps_per_epoch": steps, "shuffle": False}
+
+
+def same_on_every_worker(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """By default workers would divide the files among them, and so train on other batches than one device."""
+    policies = tf.data.experimental.AutoShardPolicy
+    if dataset.options().experimental_distribute.auto_shard_policy != policies.AUTO:
+        return dataset
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = policies.DATA
+    return dataset.with_options(options)

@@ -1,0 +1,68 @@
+"""What `Trainable.fit` does before Keras's: restore a checkpoint, size the schedule and seek the data."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from kzoo.training import feeding
+from kzoo.training.checkpoint import Checkpoint
+
+
+@contextlib.contextmanager
+def fitting(model: Any, *args: Any, **kwargs: Any) -> Iterator[feeding.Arguments]:
+    """Sets `model.run`, and yields the arguments for Keras's `fit`."""
+    bound = inspect.signature(keras.Model.fit).bind(model, *args, **kwargs)
+    bound.apply_defaults()
+    arguments = feeding.as_dataset({k: v for k, v in bound.arguments.items() if k != "self"}, model.seed)
+    given = arguments["callbacks"]
+    callbacks = keras.tree.flatten(given.callbacks if isinstance(given, keras.callbacks.CallbackList) else given or [])
+    callbacks.sort(key=lambda callback: isinstance(callback, Checkpoint))  # last, to save what the others did
+    checkpoint = callbacks[-1] if callbacks and isinstance(callbacks[-1], Checkpoint) else None
+
+    run = model.run
+    steps = run.steps_per_epoch = feeding.steps_per_epoch(arguments, must_know=bool(checkpoint or model.schedule))
+    with checkpoint.running(model, callbacks) if checkpoint else contextlib.nullcontext():
+        done = arguments["initial_epoch"] * (steps or 0)
+        run.step = max(run.step, done)
+        run.start = 0 if checkpoint else run.step - done
+        run.end = steps and run.start + arguments["epochs"] * steps
+        arguments = feeding.seek(arguments, run.step, steps, resumable=checkpoint is not None)
+        if steps:
+            arguments["initial_epoch"] = (run.step - run.start) // steps
+        verbose = arguments["verbose"]
+        shown = {"verbose": verbose, "epochs": arguments["epochs"], "steps": steps}
+        arguments["callbacks"] = _Callbacks(callbacks, add_history=True, add_progbar=verbose != 0, model=model, **shown)
+        try:
+            yield arguments
+        finally:
+            run.end = run.steps_per_epoch = None  # `train_on_batch` has no end
+
+
+class _Callbacks(keras.callbacks.CallbackList):
+    """Keras's loop counts each epoch from its first batch. This ends a resumed one in time, and the run too."""
+
+    _cut_short = False
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._offset, self._step = self.model.run.step_in_epoch, self.model.run.step
+        super().on_epoch_begin(epoch, logs)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if not self.model.run.is_over:
+            super().on_train_batch_begin(batch + self._offset, logs)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        run = self.model.run
+        if run.step > self._step:
+            super().on_train_batch_end(self._offset + run.step - self._step - 1, logs)
+        if not self.model.stop_training:
+            self._cut_short = bool(self._offset) and not run.step_in_epoch
+            self.model.stop_training = self._cut_short or (run.is_over and bool(run.step_in_epoch))
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._cut_short:
+            self.model.stop_training = self._cut_short = False
+        super().on_epoch_end(epoch, logs)

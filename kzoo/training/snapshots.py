@@ -1,0 +1,82 @@
+"""A model in training, to and from the content of a checkpoint."""
+
+import logging
+from typing import Any
+
+import keras
+import numpy as np
+
+from kzoo.errors import InputError
+from kzoo.io.checkpoints import OPTIMIZER
+from kzoo.io.folder import WEIGHTS, Folder
+from kzoo.training.weights import get_arrays, named_weights, set_arrays
+
+log = logging.getLogger("kzoo")
+
+_KERAS_CALLBACK_STATE = ("best", "best_epoch", "wait", "cooldown_counter")  # of EarlyStopping, ReduceLROnPlateau
+
+
+def take_snapshot(model: Any, callbacks: list[keras.callbacks.Callback]) -> Folder:
+    """There is no random state, and no place in the data, to keep: both follow from the step."""
+    config, assets = model.describe()
+    config["training"] = {
+        "step": model.run.step,
+        "seed": model.seed,
+        "precision": model.precision,
+        "optimizer": _optimizer_name(model),
+        "totals": {name: value.tolist() for name, value in model.run.totals.items()},
+        "callbacks": {name: _state_of(callback) for name, callback in _by_name(callbacks).items()},
+    }
+    arrays = {WEIGHTS: get_arrays(named_weights(model)), OPTIMIZER: get_arrays(_optimizer_variables(model))}
+    return Folder(config, arrays, assets)
+
+
+def is_finite(snapshot: Folder) -> bool:
+    return all(np.isfinite(array).all() for arrays in snapshot.arrays.values() for array in arrays.values())
+
+
+def restore_model(model: Any, snapshot: Folder, path: str) -> None:
+    saved = snapshot.config["training"]
+    for name, now in (("optimizer", _optimizer_name(model)), ("seed", model.seed)):
+        if saved[name] != now:
+            raise InputError(f"{path} was trained with the {name} {saved[name]}, not {now}. Use another folder.")
+    if not model.built:
+        raise InputError("To resume, the model needs its weights: call it on a batch before fit.")
+    with model.distribute_strategy.scope():
+        if not model.optimizer.built:
+            model.optimizer.build(model.trainable_variables)
+        set_arrays(named_weights(model), snapshot.arrays[WEIGHTS], path)
+        set_arrays(_optimizer_variables(model), snapshot.arrays[OPTIMIZER], f"{path}/{OPTIMIZER}")
+    if model.precision_is_auto and model.precision != saved["precision"]:
+        log.info("Precision: %s (as the run began)", saved["precision"])
+        model.use_precision(saved["precision"])
+    model.run.step = saved["step"]
+
+
+def restore_callbacks(callbacks: list[keras.callbacks.Callback], saved: dict[str, Any]) -> None:
+    for name, callback in _by_name(callbacks).items():
+        if state := saved["callbacks"].get(name):
+            callback.set_state(state) if hasattr(callback, "set_state") else vars(callback).update(state)
+
+
+def _optimizer_name(model: Any) -> str:
+    inner = getattr(model.optimizer, "inner_optimizer", None)
+    return f"{type(inner).__name__} with loss scaling" if inner else type(model.optimizer).__name__
+
+
+def _optimizer_variables(model: Any) -> dict[str, keras.Variable]:
+    return {str(index): variable for index, variable in enumerate(model.optimizer.variables)}
+
+
+def _by_name(callbacks: list[keras.callbacks.Callback]) -> dict[str, keras.callbacks.Callback]:
+    kinds = [type(callback).__name__ for callback in callbacks]
+    return {f"{kind}.{kinds[:index].count(kind)}": callbacks[index] for index, kind in enumerate(kinds)}
+
+
+def _state_of(callback: keras.callbacks.Callback) -> dict[str, Any]:
+    if hasattr(callback, "get_state"):
+        return callback.get_state()
+    values = {name: getattr(callback, name, None) for name in _KERAS_CALLBACK_STATE}
+    return {
+        name: np.asarray(value).item() for name, value in values.items() if isinstance(value, int | float | np.number)
+    }

@@ -1,0 +1,20 @@
+"""Trains a classifier or a regression from scratch.
+
+  python -m recipes.classifier_train --train=train.csv --preset=modern-tiny --output_dir=runs/classifier
+
+The default is three epochs, or 300 steps if that is more. Run the same command again to resume.
+"""
+
+import sys
+from collections.abc import Sequence
+
+from recipes.cli import command, flags
+
+
+def main(argv: Sequence[str]) -> int:
+    definitions = [*flags.training(), *flags.new_model(), *flags.classifying(), *flags.reading()]
+    return command.run("classify", command.parse("classifier_train", __doc__, definitions, argv))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

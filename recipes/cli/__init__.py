@@ -1,0 +1,1 @@
+"""What commands share: flags, the console and exit statuses. Nothing here imports TensorFlow on import."""

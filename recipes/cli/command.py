@@ -1,0 +1,98 @@
+"""Runs a job as a command: flags in, results to standard output, one message for a fault."""
+
+import contextlib
+import importlib
+import os
+import sys
+import tempfile
+import textwrap
+import types
+from collections.abc import Iterator, Sequence
+
+from absl import flags
+
+from recipes.cli import console
+
+INPUT_FAULT, FAILURE, INTERRUPTED = 2, 1, 130
+
+
+class Options(types.SimpleNamespace):
+    """A command's flags by name, with its `recipe`, and the flags that the user gave as `typed`."""
+
+
+def parse(recipe: str, usage: str | None, definitions: Sequence[flags.Flag], argv: Sequence[str]) -> Options:
+    if {"--help", "-h", "--helpfull"} & set(argv):
+        print(_help(usage or "", definitions))
+        raise SystemExit(0)
+    values = flags.FlagValues()
+    for flag in definitions:
+        values[flag.name] = flag
+    try:
+        if stray := values([recipe, *argv])[1:]:
+            raise flags.Error(f"{stray[0]!r} is not a flag. Write --name=value, with quotes around a glob")
+    except flags.Error as error:
+        console.fail(f"{str(error).rstrip('.?')}. See python -m recipes.{recipe} --help.")
+        raise SystemExit(INPUT_FAULT) from None
+    typed = [line for flag in definitions if flag.present for line in flag.serialize().splitlines()]
+    return Options(recipe=recipe, typed=typed, **values.flag_values_dict())
+
+
+def _help(usage: str, definitions: Sequence[flags.Flag]) -> str:
+    lines = [usage.strip(), "", "Flags (--flagfile=FILE reads them from a file):"]
+    for flag in definitions:
+        default = f" Default: {flag.default_as_str}." if flag.default not in (None, False, []) else ""
+        lines.append(
+            textwrap.fill(f"--{flag.name}: {flag.help}{default}", 100, initial_indent="  ", subsequent_indent="      ")
+        )
+    return "\n".join(lines)
+
+
+def run(job: str, options: Options) -> int:
+    """Calls `run(options)` of the module `recipes.jobs.<job>`, and returns the exit status."""
+    try:
+        with _native_output_hidden():
+            import tensorflow as tf
+
+            import kzoo
+        kzoo.tune_process()
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    try:
+        with console.logging_to_stderr():
+            importlib.import_module(f"recipes.jobs.{job}").run(options)
+        return 0
+    except kzoo.InputError as error:
+        return console.fail(str(error), INPUT_FAULT)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # as in `predict | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILURE
+    except OSError as error:
+        advice = "Nothing saved earlier is harmed: mend that, and run the same command again."
+        return console.fail(f"Cannot write {error.filename or 'the output'}: {error.strerror}. {advice}", FAILURE)
+    except (FloatingPointError, MemoryError) as error:
+        return console.fail(str(error) or "Memory ran out. Try --accumulate=2, or a smaller --batch_size.", FAILURE)
+    except tf.errors.OpError as error:
+        if "TF_CONFIG" not in os.environ:
+            raise
+        cause = error.message.strip().splitlines()[-1][:200]
+        console.fail(f"Lost contact with another worker ({cause}). Start them all again to resume.")
+        os._exit(FAILURE)  # an orderly exit would wait for that worker too
+
+
+@contextlib.contextmanager
+def _native_output_hidden() -> Iterator[None]:
+    """TensorFlow's libraries print notices as they load, before any log level applies."""
+    if "tensorflow" in sys.modules or os.environ.get("TF_CPP_MIN_LOG_LEVEL") in ("0", "1"):
+        yield
+        return
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    original = os.dup(2)
+    with tempfile.TemporaryFile() as hidden:
+        os.dup2(hidden.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original, 2)
+            os.close(original)

@@ -1,0 +1,85 @@
+"""Progress and logs, on standard error: a live bar on a terminal, and plain lines elsewhere."""
+
+import contextlib
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+_PLAIN_SECONDS = 20
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def fail(message: str, status: int = 1) -> int:
+    say(f"Error: {message}")
+    return status
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage())
+
+
+@contextlib.contextmanager
+def logging_to_stderr() -> Iterator[None]:
+    log, handler = logging.getLogger("kzoo"), _Handler()
+    level, propagate = log.level, log.propagate
+    logging.getLogger("tensorflow").setLevel(logging.ERROR)
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[float, str], None]]:
+    """Yields `show(share_done, text)`, which is cheap enough to call on every step."""
+    if not sys.stderr.isatty():
+        due = time.monotonic() + _PLAIN_SECONDS
+
+        def show_line(share: float, text: str) -> None:
+            nonlocal due
+            if time.monotonic() >= due:
+                due = time.monotonic() + _PLAIN_SECONDS
+                say(f"{share:4.0%} {text}")
+
+        yield show_line
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+    columns = BarColumn(bar_width=16), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=4
+    ) as bar:
+        task = bar.add_task("", total=1.0)
+        yield lambda share, text: bar.update(task, completed=share, description=text)
+
+
+@contextlib.contextmanager
+def watching(text: str, share_done: Callable[[], float]) -> Iterator[None]:
+    """Shows the progress of work that does not report it."""
+    done = threading.Event()
+
+    def poll(show: Callable[[float, str], None]) -> None:
+        while not done.wait(0.25):
+            show(share_done(), text)
+
+    with progress() as show:
+        thread = threading.Thread(target=poll, args=(show,), daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()

@@ -1,0 +1,130 @@
+"""Flags that mean the same in every recipe."""
+
+import math
+from typing import Any
+
+from absl import flags
+from absl.flags import Flag
+
+
+def text(name: str, help: str, default: str | None = None) -> Flag:
+    return Flag(flags.ArgumentParser(), flags.ArgumentSerializer(), name, default, help)
+
+
+def whole(name: str, help: str, default: int | None = None, least: int = 1) -> Flag:
+    return Flag(flags.IntegerParser(least, 2**31 - 1), flags.ArgumentSerializer(), name, default, help)
+
+
+def number(name: str, help: str, default: float | None = None, allow_zero: bool = False) -> Flag:
+    return Flag(_NumberParser(allow_zero), flags.ArgumentSerializer(), name, default, help)
+
+
+def switch(name: str, help: str) -> Flag:
+    return flags.BooleanFlag(name, False, help)
+
+
+def choice(name: str, choices: str, help: str, default: str | None = None) -> Flag:
+    return flags.EnumFlag(name, default, help, choices.split())
+
+
+class _NumberParser(flags.FloatParser):
+    def __init__(self, allow_zero: bool) -> None:
+        super().__init__(lower_bound=0)
+        self._allow_zero = allow_zero
+
+    def parse(self, argument: Any) -> float:
+        value = super().parse(argument)
+        if not math.isfinite(value) or not (value or self._allow_zero):
+            raise ValueError("it must be a finite number above 0")
+        return value
+
+
+def reading(tables: bool = True) -> list[Flag]:
+    """The fields of `kzoo.io.ReadOptions`."""
+    table_flags = [
+        text("pair_column", "The column of a pair's second text."),
+        text("label_column", "The column to predict, or several columns of 0 and 1, with commas between."),
+        text("label_separator", "Splits a cell into several labels."),
+    ]
+    return [
+        text("encoding", "The files' encoding, such as cp1252 or utf-16.", "utf-8"),
+        text("encoding_errors", "What to do with bytes that do not decode: strict, replace or ignore.", "strict"),
+        text("text_column", "The column of the text, by name or number."),
+        *(table_flags if tables else []),
+        text("sheet", "The sheet of an .xlsx file."),
+    ]
+
+
+def corpus() -> list[Flag]:
+    return [
+        choice("documents", "auto lines paragraphs files", "What counts as a document in plain text.", "auto"),
+    ]
+
+
+def cache() -> Flag:
+    return text("cache_dir", "Where vocabularies and tokenized corpora are kept. By default, ~/.cache/kzoo.")
+
+
+def precision(default: str) -> Flag:
+    help = "auto takes bfloat16 where the hardware has it natively."
+    return choice("precision", "auto float32 mixed_bfloat16 mixed_float16", help, default)
+
+
+def new_model() -> list[Flag]:
+    return [
+        text("preset", "The architecture and size: modern-tiny to -large, bert-tiny to -large. Default: modern-mini."),
+        text("tokenizer", "wordpiece, to learn a vocabulary (the default); or a model folder or vocab.txt to reuse."),
+        whole("vocab_size", "The size of a learned vocabulary. By default, the preset's."),
+        switch("cased", "Keep case and accents, in a learned vocabulary or a vocab.txt."),
+    ]
+
+
+def training() -> list[Flag]:
+    return [
+        text("train", "Files, folders or globs to train on, with commas between."),
+        text("valid", "The same, for validation. By default, some of --train is held out."),
+        text("output_dir", "The run's folder, which becomes the model. By default, one in runs/."),
+        switch("overwrite", "Start afresh, replacing kzoo's files in --output_dir."),
+        flags.MultiFlag(
+            flags.ArgumentParser(),
+            flags.ArgumentSerializer(),
+            "set",
+            [],
+            "key=value, for any field of the model's config. Repeat it for several.",
+        ),
+        whole("steps", "Train for this many steps. Give one of --steps, --epochs and --minutes."),
+        number("epochs", "Train for this many passes over the data."),
+        number("minutes", "Train for about this long."),
+        whole("batch_size", "Rows in a step, over all devices. Default: 32."),
+        whole("batch_tokens", "Instead of --batch_size: this many tokens, as rows of --seq_len."),
+        whole("seq_len", "Tokens in a row. By default the model's, or 128.", least=5),
+        choice("optimizer", "adamw bert_adam radam lamb muon", "By default, the best for the job."),
+        number("learning_rate", "The peak rate. By default, one tuned for the model and the optimizer."),
+        choice("schedule", "linear cosine inverse_sqrt warmup_flat_decay constant", "The rate's course after warm-up."),
+        number("warmup", "The warm-up: a share of the run if below 1, else steps.", allow_zero=True),
+        number("dropout", "The rate of all the model's dropout.", allow_zero=True),
+        whole("seed", "Fixes the starting weights, the order of the data, masks and dropout.", 0, least=0),
+        whole("valid_every", "Steps between validations."),
+        whole("checkpoint_every", "Steps between checkpoints. By default, about two minutes."),
+        whole("accumulate", "Work through each batch in this many parts, to save memory.", 1),
+        switch("recompute", "Compute activations twice instead of keeping them, to save memory."),
+        precision("auto"),
+        choice("strategy", "auto one mirrored multi_worker tpu", "auto looks at TF_CONFIG and the GPUs.", "auto"),
+        whole("cpu_replicas", "Split the CPU into this many mirrored devices.", 1),
+        text("tpu", "The TPU's name, with --strategy=tpu."),
+        number("worker_timeout", "Seconds to wait for other workers before giving up.", 600),
+        cache(),
+    ]
+
+
+def classifying() -> list[Flag]:
+    return [
+        choice("task", "classify regress", "Predict labels, or a number.", "classify"),
+        text("class_weights", "balanced, or a list such as spam=5,ham=1."),
+        whole("windows", "Read a long text in up to this many windows of --seq_len, and average them.", 1),
+        number("layer_decay", "Each block's rate is this times that of the one above it.", 1.0),
+        text("best_metric", "Keep the weights that are best by this. Default: f1, or pearson for regression."),
+        whole("patience", "Stop after this many validations with no new best; 0 never stops.", 5, least=0),
+        whole("seeds", "Train this many times, report the mean and spread, and keep the best model.", 1),
+        number("valid_share", "The share of --train held out when there is no --valid.", 0.1),
+    ]

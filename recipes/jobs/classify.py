@@ -1,0 +1,169 @@
+"""Trains a classifier or a regression, from a pretrained model or from scratch."""
+
+import collections
+import logging
+import math
+import os
+import shlex
+import statistics
+from typing import Any
+
+import tensorflow as tf
+
+import kzoo
+from kzoo import InputError
+from kzoo.data.classification import count_cut, report_cut
+from kzoo.io import Examples, read_examples
+from kzoo.io.notes import listing
+from kzoo.tasks import Classifier
+from kzoo.training.cluster import is_chief
+from kzoo.training.scores import LOWER_IS_BETTER, METRICS
+from recipes.cli.command import Options
+from recipes.jobs.classifier_report import report
+from recipes.jobs.scoring import score_classifier
+from recipes.runs import folder, setup, training
+from recipes.runs.budget import Budget
+from recipes.runs.validation import Validation
+
+log = logging.getLogger("kzoo")
+
+_DEFAULT_EPOCHS, _LEAST_STEPS = 3, 300
+_DROPOUT = 0.1  # pretraining may use none, but labelled sets are small
+
+
+def run(options: Options) -> None:
+    setup.require(options, "train", *(["model"] if hasattr(options, "model") else []))
+    strategy = setup.strategy_for(options)
+    origin = setup.origin_of(options, dropout=_DROPOUT)
+    rows = setup.batch_size(options, origin.seq_len, strategy)
+    folder.check_early(options)
+    setup.require_fit(origin, options, rows)
+    train, valid = _read(options)
+    metric = options.best_metric or ("pearson" if train.target == "number" else "f1")
+    if metric not in METRICS[train.target]:
+        raise InputError(f"--best_metric={metric} is not one of this task's: {', '.join(METRICS[train.target])}.")
+    tokenizer = setup.learn_tokenizer(origin, options, train.texts + (train.pairs or []))
+    room = origin.seq_len, options.windows
+    report_cut(count_cut(tokenizer, valid.texts, valid.pairs, *room), len(valid), *room, "validation texts")
+
+    settings = {
+        "train": setup.digest([train.texts, train.pairs, train.targets]),
+        "valid": setup.digest([valid.texts, valid.pairs, valid.targets]),
+        "batch_size": rows,
+        "several_seeds": options.seeds > 1,
+        **{name: getattr(options, name, None) for name in ("class_weights", "windows", "layer_decay", "freeze")},
+        **origin.settings(),
+        **training.optimizer_settings(options),
+    }
+    job = _Job(options, strategy, origin, train, valid, rows, metric)
+    prepared = job.prepare(options.seed)  # before the folder is claimed, since it checks the remaining flags
+    with folder.claim(options, settings, strategy) as path:
+        runs: list[dict[str, Any]] = []
+        sign, best = -1 if metric in LOWER_IS_BETTER else 1, -math.inf
+        for seed in range(options.seed, options.seed + options.seeds):
+            model, data = job.prepare(seed) if runs else prepared
+            runs.append(
+                job.train(model, data, seed, os.path.join(path, folder.SEEDS, str(seed)) if options.seeds > 1 else path)
+            )
+            if sign * runs[-1][metric] > best:
+                best, kept, results = sign * runs[-1][metric], model, runs[-1]
+        if options.seeds > 1:
+            results = results | {"seeds": _spread(runs, METRICS[train.target])}
+            if is_chief(strategy):
+                folder.copy_logs(os.path.join(path, folder.SEEDS, str(results["seed"])), path)
+        training.publish(kept, options, path, results, report(results, metric))
+    if is_chief(strategy):
+        print(f"\nNext:\n  python -m recipes.predict --model={shlex.quote(path)} --input=new_texts.txt")
+
+
+def _read(options: Options) -> tuple[Examples, Examples]:
+    reading = setup.read_options(options)
+    train = read_examples(options.train, reading, target="number" if options.task == "regress" else "auto")
+    if options.valid:
+        known = {"target": train.target, "labels": train.labels or None, "paired": train.pairs is not None}
+        valid = read_examples(options.valid, reading, **known)  # type: ignore[arg-type]
+    elif options.valid_share < 1:
+        train, valid = kzoo.data.split_examples(train, options.valid_share)
+    else:
+        raise InputError(f"--valid_share must be below 1, not {options.valid_share}.")
+    log.info("Rows: %s for training, %s for validation", f"{len(train):,}", f"{len(valid):,}")
+    if train.target == "label":
+        log.info("Labels: %s", listing([f"{k} ({n:,})" for k, n in collections.Counter(train.targets).most_common()]))
+    return train, valid
+
+
+class _Job:
+    """What the runs of all the seeds share."""
+
+    def __init__(
+        self,
+        options: Options,
+        strategy: tf.distribute.Strategy,
+        origin: setup.Origin,
+        train: Examples,
+        valid: Examples,
+        rows: int,
+        metric: str,
+    ) -> None:
+        self._options, self._strategy, self._origin = options, strategy, origin
+        self._train, self._valid, self._rows, self._metric = train, valid, rows, metric
+
+    def prepare(self, seed: int) -> tuple[Classifier, tf.data.Dataset]:
+        options, origin, train = self._options, self._origin, self._train
+        tokenizer: Any = origin.tokenizer
+        data = kzoo.data.classification(
+            train,
+            tokenizer,
+            seq_len=origin.seq_len,
+            windows=options.windows,
+            batch_size=self._rows,
+            class_weights=_parse_class_weights(options.class_weights),
+            fixed_shapes=bool(options.tpu),
+            seed=seed,
+        )
+        head = {"labels": train.labels or None, "multi_label": train.target == "labels"}
+        saved = origin.saved.get("task", {})
+        keep_head = saved.get("kind") == Classifier.kind and all(saved[name] == value for name, value in head.items())
+        if keep_head:
+            head |= {name: saved[name] for name in ("target_mean", "target_std")}
+        head["dropout"] = _DROPOUT if options.dropout is None else options.dropout
+        with self._strategy.scope():
+            model: Any = origin.make_task(lambda backbone: Classifier(backbone, tokenizer, **head), seed, keep_head)  # type: ignore[arg-type]
+        if getattr(options, "freeze", None) is not None:
+            model.backbone.freeze(options.freeze)
+        training.compile_task(model, options, seed, layer_decay=options.layer_decay)
+        return model, data
+
+    def train(self, model: Classifier, data: tf.data.Dataset, seed: int, path: str) -> dict[str, Any]:
+        """Leaves the model with its best weights, and returns their scores."""
+        options, epoch = self._options, data.steps_per_epoch
+        budget = Budget(options, epoch, max(_DEFAULT_EPOCHS * epoch, _LEAST_STEPS), 2 * len(self._valid) / self._rows)
+        validation = Validation(
+            lambda _: score_classifier(model, self._valid),
+            budget,
+            # After each epoch, but at least 6 times in a run and, for tiny sets, no more than 20.
+            lambda steps: options.valid_every or max(min(epoch, math.ceil(steps / 6)), min(steps // 20, 20)),
+            self._metric,
+            self._metric in LOWER_IS_BETTER,
+            options.patience,
+        )
+        checkpoint = training.fit(model, data, options, path, budget, validation)
+        step = checkpoint.best_step if checkpoint.restore_best() else model.run.step
+        return {"seed": seed, "step": step, **score_classifier(model, self._valid)}
+
+
+def _parse_class_weights(text: str | None) -> Any:
+    if text in (None, "balanced"):
+        return text
+    try:
+        return {label: float(weight) for label, weight in (pair.rsplit("=", 1) for pair in str(text).split(","))}
+    except ValueError:
+        raise InputError(f"--class_weights takes balanced, or a list such as spam=5,ham=1, not {text!r}.") from None
+
+
+def _spread(runs: list[dict[str, Any]], names: tuple[str, ...]) -> dict[str, Any]:
+    columns = {name: [run[name] for run in runs] for name in names}
+    return {
+        name: {"mean": statistics.mean(values), "std": statistics.stdev(values), "values": values}
+        for name, values in columns.items()
+    }

@@ -1,0 +1,82 @@
+"""Starts several workers on this machine, each with its share of the cores and GPUs.
+
+  python -m recipes.launch --workers=2 -- bert_pretrain --train=corpus.txt --output_dir=runs/bert
+  python -m recipes.launch --workers=2 -- train.py
+
+After -- comes a recipe or a script, and its arguments. If a worker fails, the others are stopped.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from recipes.cli import command, console, flags
+
+_GRACE_SECONDS = 10  # for the others to say what they saw
+
+
+def main(argv: Sequence[str]) -> int:
+    split = argv.index("--") if "--" in argv else len(argv)
+    options = command.parse("launch", __doc__, [flags.whole("workers", "How many processes.", 2)], argv[:split])
+    if not (program := list(argv[split + 1 :])):
+        return console.fail("Name what to run: python -m recipes.launch -- bert_pretrain ...", command.INPUT_FAULT)
+    if not program[0].endswith(".py"):
+        program[:1] = ["-m", f"recipes.{program[0].removeprefix('recipes.')}"]
+    addresses = _free_addresses(options.workers)
+    workers = [_start([sys.executable, *program], addresses, index) for index in range(options.workers)]
+
+    def forward(number: int, _: Any) -> None:
+        for worker in workers:
+            worker.send_signal(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, forward)
+    return _wait(workers)
+
+
+def _free_addresses(count: int) -> list[str]:
+    with contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [f"127.0.0.1:{server.getsockname()[1]}" for server in servers]
+
+
+def _share(items: Sequence[Any], index: int, count: int) -> Sequence[Any]:
+    return items[index * len(items) // count : (index + 1) * len(items) // count] or [items[index % len(items)]]
+
+
+def _start(program: list[str], addresses: list[str], index: int) -> subprocess.Popen:
+    config = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
+    environment = os.environ | {"TF_CONFIG": json.dumps(config)}
+    if gpus := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(_share(gpus.split(","), index, len(addresses)))
+    # In a session of its own, a worker gets a terminal's Ctrl-C once, from here, and not twice.
+    worker = subprocess.Popen(program, env=environment, start_new_session=True)
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(worker.pid, _share(sorted(os.sched_getaffinity(0)), index, len(addresses)))
+    return worker
+
+
+def _wait(workers: list[subprocess.Popen]) -> int:
+    """The status of the first worker to fail, or 0."""
+    while True:
+        statuses = [worker.poll() for worker in workers]
+        status = next(filter(None, statuses), 0)
+        if status or None not in statuses:
+            break
+        time.sleep(0.1)
+    for worker in workers:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            worker.wait(_GRACE_SECONDS)
+        worker.kill()
+    return 128 - status if status < 0 else status
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

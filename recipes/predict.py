@@ -1,0 +1,28 @@
+"""Prints a model's answer to each row of the input, as JSON Lines, in order.
+
+  echo 'A fine film.' | python -m recipes.predict --model=runs/classifier
+  python -m recipes.predict --model=runs/classifier --input=new.csv --keep_columns=id
+
+A pretrained model fills in each [MASK].
+"""
+
+import sys
+from collections.abc import Sequence
+
+from recipes.cli import command, flags
+
+
+def main(argv: Sequence[str]) -> int:
+    definitions = [
+        flags.text("model", "A model folder."),
+        flags.text("input", "A table, or a file with a text on each line. By default, standard input."),
+        flags.text("keep_columns", "Columns to copy into each result, with commas between."),
+        flags.whole("batch_size", "Rows computed at once.", 32),
+        flags.precision("float32"),
+        *flags.reading(),
+    ]
+    return command.run("predict", command.parse("predict", __doc__, definitions, argv))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

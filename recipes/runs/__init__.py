@@ -1,0 +1,1 @@
+"""What training recipes share: the run's folder, its budget, validation and logs."""

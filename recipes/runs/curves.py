@@ -1,0 +1,32 @@
+"""A run's picture."""
+
+import io
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+_TRAINING, _VALIDATION, _BASELINE = "#0072B2", "#D55E00", "#666666"  # safe for colour-blind readers
+
+
+def draw_curves(rows: list[dict[str, float]], metric: str, baseline: float | None) -> bytes:
+    """A PNG of the loss, `metric` and the learning rate, by step."""
+    figure = Figure(figsize=(12, 3.8), dpi=110, layout="constrained")
+    names = ("loss", "accuracy" if metric == "loss" and "accuracy" in rows[-1] else metric, "learning_rate")
+    names = tuple(dict.fromkeys(names))
+    for axes, name in zip(figure.subplots(1, len(names)), names, strict=True):
+        for key, label, colour in ((name, "training", _TRAINING), (f"val_{name}", "validation", _VALIDATION)):
+            if points := [(row["step"], row[key]) for row in rows if key in row]:
+                marker = "o" if label == "validation" or len(points) == 1 else ""
+                axes.plot(*zip(*points, strict=True), color=colour, marker=marker, markersize=4, label=label)
+        if name == "loss" and baseline is not None:
+            axes.axhline(baseline, color=_BASELINE, linestyle="--", label="unigram baseline")
+        axes.set(xlabel="step", title=name.replace("_", " "), xlim=(0, 1.02 * rows[-1]["step"]))
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.grid(alpha=0.25)
+        if name == "learning_rate":
+            axes.set_ylim(bottom=0)
+        else:
+            axes.legend()
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png")
+    return picture.getvalue()

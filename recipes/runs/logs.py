@@ -1,0 +1,87 @@
+"""What a run writes as it goes: `metrics.jsonl`, TensorBoard's events and the curves."""
+
+import contextlib
+import json
+import os
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kzoo.io.folder import CONFIG
+from kzoo.io.writing import make_folder, os_errors, read_file, remove, write_files
+from kzoo.training.run import add_terms, means
+from recipes.runs.curves import draw_curves
+from recipes.runs.folder import CURVES, METRICS, TENSORBOARD
+
+Row = dict[str, float]
+
+_STEPS_PER_ROW = 10
+
+
+class RunLog(keras.callbacks.Callback):
+    """Each row holds the training means since the row before, and any validation at its step."""
+
+    def __init__(self, folder: str, metric: str, baseline: float | None = None) -> None:
+        super().__init__()
+        self._folder, self._metric, self._baseline = folder, metric, baseline
+        self._pending: dict[str, np.ndarray] = {}
+
+    def get_state(self) -> dict[str, Any]:
+        return {name: value.tolist() for name, value in self._pending.items()}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._pending = {name: np.array(value) for name, value in state.items()}
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        """Steps after the checkpoint will be run again, so what was logged of them goes."""
+        self._rows = [row for row in self._earlier_rows() if row["step"] <= self.model.run.step]
+        self._first_step = self.model.run.step
+        make_folder(self._folder)
+        write_files(self._folder, {METRICS: "".join(json.dumps(row) + "\n" for row in self._rows).encode()})
+        remove(events := os.path.join(self._folder, TENSORBOARD))
+        with os_errors(events):
+            self._writer = tf.summary.create_file_writer(events, max_queue=1000)
+        self._summarise(self._rows)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self.model.run.step == self._first_step:
+            # A finished run that goes on is unfinished again, and opens at its newest checkpoint.
+            remove(os.path.join(self._folder, CONFIG))
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        run = self.model.run
+        add_terms(self._pending, run.latest)
+        validation = {name: value for name, value in logs.items() if name.startswith("val_")}
+        if run.step % _STEPS_PER_ROW and not validation:
+            return
+        factor = self.model.schedule(run.step - 1, run.end)
+        rate = float(self.model.optimizer.learning_rate.numpy()) * factor
+        row = {"step": run.step, **means(self._pending), "learning_rate": rate, **validation}
+        self._pending = {}
+        if not np.isfinite(list(row.values())).all():
+            return  # JSON has no NaN, and the run is about to stop
+        self._rows.append(row)
+        with os_errors(path := os.path.join(self._folder, METRICS)), tf.io.gfile.GFile(path, "a") as file:
+            file.write(json.dumps(row) + "\n")
+        self._summarise([row])
+        if validation:
+            write_files(self._folder, {CURVES: draw_curves(self._rows, self._metric, self._baseline)})
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._writer.close()
+
+    def _earlier_rows(self) -> list[Row]:
+        path, rows = os.path.join(self._folder, METRICS), []
+        for line in read_file(path).splitlines() if tf.io.gfile.exists(path) else []:
+            with contextlib.suppress(ValueError):  # a kill may have cut the last line
+                rows.append(json.loads(line))
+        return rows
+
+    def _summarise(self, rows: list[Row]) -> None:
+        with os_errors(os.path.join(self._folder, TENSORBOARD)), self._writer.as_default():
+            for row in rows:
+                for name in row.keys() - {"step"}:
+                    tf.summary.scalar(name, row[name], step=row["step"])
+            self._writer.flush()

@@ -1,0 +1,36 @@
+"""The progress bar of a training run."""
+
+import collections
+import datetime
+import time
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+
+class Progress(keras.callbacks.Callback):
+    def __init__(self, show: Callable[[float, str], None], tokens_per_step: float) -> None:
+        super().__init__()
+        self._show, self._tokens_per_step = show, tokens_per_step
+        self._recent: collections.deque[tuple[float, float, float]] = collections.deque(maxlen=30)
+        self._is_compiled = False
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if not self._is_compiled:
+            self._show(self.model.run.step / self.model.run.end, "compiling the step")
+        self._started = time.monotonic()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if not self._is_compiled:
+            self._is_compiled = True
+            return
+        run = self.model.run
+        self._recent.append((time.monotonic() - self._started, *run.latest["loss"]))
+        seconds, total, count = map(sum, zip(*self._recent, strict=True))
+        pace = seconds / len(self._recent)
+        left = datetime.timedelta(seconds=round(pace * (run.end - run.step)))
+        speed = f"{self._tokens_per_step / pace:,.0f} tokens/s"
+        self._show(
+            run.step / run.end, f"step {run.step:,}/{run.end:,}  loss {total / (count or 1):.3f}  {speed}  {left} left"
+        )

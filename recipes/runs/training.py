@@ -1,0 +1,93 @@
+"""Compiles and fits a task as the flags say, and writes the finished model."""
+
+import dataclasses
+import logging
+import shlex
+from typing import Any
+
+import tensorflow as tf
+
+import kzoo
+from kzoo.io.writing import write_files
+from kzoo.tasks import Task
+from kzoo.training import Checkpoint
+from kzoo.training.cluster import is_chief
+from recipes.cli import console
+from recipes.cli.command import Options
+from recipes.runs.budget import Budget
+from recipes.runs.folder import CARD, RESULTS, write_json
+from recipes.runs.logs import RunLog
+from recipes.runs.progress import Progress
+from recipes.runs.validation import Validation
+
+log = logging.getLogger("kzoo")
+
+_OPEN_ENDED = 2**31 - 1  # one Keras epoch covers the run, and `Budget` ends it
+
+
+def optimizer_settings(options: Options) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in ("optimizer", "learning_rate", "schedule", "warmup", "seed")}
+
+
+def compile_task(model: Task, options: Options, seed: int, **kwargs: Any) -> None:
+    changes = {"shape": options.schedule, "warmup": options.warmup}
+    schedule = dataclasses.replace(model.default_schedule(), **{k: v for k, v in changes.items() if v is not None})
+    model.compile(
+        options.optimizer,
+        learning_rate=options.learning_rate,
+        schedule=schedule,
+        precision=options.precision,
+        accumulate=options.accumulate,
+        recompute=options.recompute,
+        seed=seed,
+        **kwargs,
+    )
+    name = type(getattr(model.optimizer, "inner_optimizer", model.optimizer)).__name__
+    rate = float(model.optimizer.learning_rate.numpy())
+    log.info("Model: %s parameters. Optimizer: %s at %.2g, %s", f"{model.count_params():,}", name, rate, schedule.shape)
+
+
+def fit(
+    model: Task,
+    data: tf.data.Dataset,
+    options: Options,
+    folder: str,
+    budget: Budget,
+    validation: Validation,
+    baseline: float | None = None,
+) -> Checkpoint:
+    mode = "min" if validation.lower_is_better else "max"
+    checkpoint = Checkpoint(folder, options.checkpoint_every, monitor=f"val_{validation.metric}", mode=mode)  # type: ignore[arg-type]
+    with console.progress() as show:
+        callbacks = [budget, validation, checkpoint]
+        if is_chief(model.distribute_strategy):
+            callbacks = [budget, Progress(show, data.facts["tokens_per_step"]), validation, checkpoint]
+            callbacks.append(RunLog(folder, validation.metric, baseline))
+        model.fit(data, steps_per_epoch=_OPEN_ENDED, callbacks=callbacks, verbose=0)
+    return checkpoint
+
+
+def publish(model: Task, options: Options, folder: str, results: dict[str, Any], report: str) -> None:
+    """Writes the model, its results and its card, and prints the report."""
+    if not is_chief(model.distribute_strategy):
+        return
+    write_json(folder, RESULTS, results)
+    write_files(folder, {CARD: _model_card(model, options, report).encode()})
+    kzoo.save(model, folder, overwrite=True)
+    print(f"\n{report}\n\nThe model is in {folder}")
+
+
+def _model_card(model: Task, options: Options, report: str) -> str:
+    def block(text: str) -> str:
+        return "\n".join(f"    {line}".rstrip() for line in text.splitlines())  # no text can end an indented block
+
+    command = " \\\n  ".join([f"python -m recipes.{options.recipe}", *map(shlex.quote, options.typed)])
+    config = model.backbone.config
+    return (
+        f"# A {type(model).__name__} trained with kzoo {kzoo.__version__}\n\n"
+        f"`{model.backbone.architecture}` with {config.layers} layers of width {config.width}, "
+        f"{model.count_params():,} parameters, and rows of {model.seq_len} tokens.\n\n"
+        f"## Training\n\n{block(command)}\n\n## Results on validation data\n\n{block(report)}\n\n"
+        '## Use\n\n    import kzoo\n\n    kzoo.load("path/to/this/folder").infer(["Some text."])\n\n'
+        "## Limits\n\nThe model reflects its training text, biases included, and that text's licence may bind it.\n"
+    )
