@@ -29,7 +29,7 @@ def main(argv: Sequence[str]) -> int:
         return console.fail("Name what to run: python -m recipes.launch -- bert_pretrain ...", command.INPUT_FAULT)
     if not program[0].endswith(".py"):
         program[:1] = ["-m", f"recipes.{program[0].removeprefix('recipes.')}"]
-    addresses = _free_addresses(options.workers)
+    addresses = free_addresses(options.workers)
     workers = [_start([sys.executable, *program], addresses, index) for index in range(options.workers)]
 
     def forward(number: int, _: Any) -> None:
@@ -41,7 +41,7 @@ def main(argv: Sequence[str]) -> int:
     return _wait(workers)
 
 
-def _free_addresses(count: int) -> list[str]:
+def free_addresses(count: int) -> list[str]:
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [f"127.0.0.1:{server.getsockname()[1]}" for server in servers]

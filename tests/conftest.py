@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 settings.register_profile("kzoo", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("kzoo")
@@ -26,3 +27,54 @@ def hub():
     from huggingface_hub import hf_hub_download
 
     return lambda name, filename: Path(hf_hub_download(name, filename))
+
+
+def pytest_configure():
+    import tensorflow as tf
+
+    # Two devices, so that any test can mirror a model. It has to be said before the first op.
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def same_on_any_machine(monkeypatch):
+    """Starting weights are seeded, and "auto" precision is float32 whatever the CPU."""
+    import keras
+
+    keras.utils.set_random_seed(0)
+    monkeypatch.setattr("kzoo.training.precision.cpu_features", set)
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    from tests.toys import make_tokenizer
+
+    return make_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def corpus_file(tmp_path_factory):
+    from tests.toys import documents
+
+    path = tmp_path_factory.mktemp("corpus") / "corpus.txt"
+    path.write_text("\n".join(documents(300)) + "\n")
+    return str(path)
+
+
+@pytest.fixture(scope="session")
+def table_file(tmp_path_factory):
+    from tests.toys import reviews
+
+    path = tmp_path_factory.mktemp("table") / "reviews.csv"
+    path.write_text(
+        "id,text,label\n" + "".join(f"{i},{text},{label}\n" for i, (text, label) in enumerate(reviews(120)))
+    )
+    return str(path)

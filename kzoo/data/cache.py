@@ -122,7 +122,7 @@ def _tokenized(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarra
     encode = encode.get_concrete_function(tf.TensorSpec([None], tf.string))
 
     def work(batch: list[str]) -> list[np.ndarray]:
-        ids = encode(tf.constant([text.encode(errors="replace") for text in batch]))
+        ids = encode(tf.constant([text.encode(errors="surrogatepass") for text in batch]))
         return np.split(ids.values.numpy(), ids.row_splits.numpy()[1:-1])
 
     threads = min(32, os.cpu_count() or 1)

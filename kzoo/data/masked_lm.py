@@ -17,7 +17,7 @@ from kzoo.errors import InputError
 from kzoo.io import Corpus, Source, split_sources
 from kzoo.tokenizers import Tokenizer
 
-TRAINING_MASK_RATE = 0.3
+TRAINING_MASK_RATE = 0.4
 VALIDATION_MASK_RATE = 0.15
 
 Text = Source | Corpus | TokenCache
@@ -44,7 +44,7 @@ def masked_lm(
         text: files, folders or globs, a `kzoo.io.Corpus`, or a `TokenCache`; or several of them.
         training: if true the batches are endless, and `fit` counts one pass over the text as an epoch. If false
             they are one pass, the same every time.
-        mask_rate: the share of tokens to predict: by default 0.3 in training, and 0.15 otherwise.
+        mask_rate: the share of tokens to predict: by default 0.4 in training, and 0.15 otherwise.
         whole_word: masks all of a word's pieces or none.
         next_sentence: makes each row a pair, for `MaskedLM(next_sentence=True)`. Targets and weights become
             dictionaries of "tokens" and "next_sentence".

@@ -6,7 +6,7 @@ import keras
 
 from kzoo.errors import InputError
 from kzoo.layers.part import Part, Shape, Tensor, build_all, register
-from kzoo.layers.tokens import Tokens, pick, pick_tokens
+from kzoo.layers.tokens import Tokens, pick, pick_tokens, with_padding
 
 Layer = keras.layers.Layer
 
@@ -45,10 +45,6 @@ class _Block(Part):
         return self._leave(self.feed_forward_norm, x, update, training)
 
 
-def _with_padding(tokens: Tokens | None, keras_mask: Tensor | None) -> Tokens:
-    return ({} if keras_mask is None else {"padding_mask": keras_mask}) | (tokens or {})
-
-
 @register
 class EncoderBlock(_Block):
     """Self-attention, then a feed-forward layer, each with a residual and a norm (which may be None).
@@ -64,9 +60,10 @@ class EncoderBlock(_Block):
         at: Tensor | None = None,
         return_weights: bool = False,
         training: bool = False,
+        mask: Tensor | None = None,
         x_mask: Tensor | None = None,
     ) -> Tensor:
-        tokens = _with_padding(tokens, x_mask)
+        tokens = with_padding(tokens, mask, x_mask)
         normed = self._enter(self.attention_norm, x)
         if at is None:
             update, weights = self.attention(normed, tokens=tokens, return_weights=True)
@@ -118,19 +115,20 @@ class DecoderBlock(_Block):
         source_tokens: Tokens | None = None,
         return_weights: bool = False,
         training: bool = False,
+        mask: Tensor | None = None,
         x_mask: Tensor | None = None,
         source_mask: Tensor | None = None,
     ) -> Tensor:
         if (source is None) != (self.cross_attention is None):
             raise InputError("A decoder block takes a source if, and only if, it has cross_attention.")
-        tokens, weights = _with_padding(tokens, x_mask), {}
+        tokens, weights = with_padding(tokens, mask, x_mask), {}
         normed = self._enter(self.attention_norm, x)
         update, weights["self"] = self.attention(normed, tokens=tokens, return_weights=True)
         x = self._leave(self.attention_norm, x, update, training)
         if self.cross_attention is not None:
             normed = self._enter(self.cross_attention_norm, x)
             queries = {name: value for name, value in tokens.items() if name != "attention_mask"}  # that one is [T, T]
-            keys = _with_padding(source_tokens, source_mask)
+            keys = with_padding(source_tokens, source_mask)
             update, weights["cross"] = self.cross_attention(normed, source, queries, keys, return_weights=True)
             x = self._leave(self.cross_attention_norm, x, update, training)
         x = self._feed_forward(x, training)

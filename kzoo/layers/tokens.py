@@ -33,6 +33,11 @@ def describe_tokens(inputs: dict[str, Tensor]) -> Tokens:
     return tokens
 
 
+def with_padding(tokens: Tokens | None, *keras_masks: Tensor | None) -> Tokens:
+    """Counts a Keras mask as padding. Keras passes it as `mask` beside one tensor, and as `x_mask` beside several."""
+    return {"padding_mask": mask for mask in keras_masks if mask is not None} | (tokens or {})
+
+
 def pick(x: Tensor, at: Tensor) -> Tensor:
     """[B, T, ...] at the indices [B, P] -> [B, P, ...]"""
     return tf.gather(x, at, batch_dims=1)

@@ -27,13 +27,15 @@ class ModernBertConfig(EncoderConfig):
     global_every: int = 3
     local_radius: int = 64
     global_rotary_base: float = 10_000.0
-    local_rotary_base: float = 10_000.0
+    local_rotary_base: float = 1_000.0
     attention_bias: bool = True
     feed_forward_bias: bool = False
     norm_bias: bool = False
     head_bias: bool = False
     pooling: Literal["mean", "first"] = "mean"
-    neighbour_prior: float = 4.0  # see `ModernBert._aim_at_neighbours`; it only sets starting weights
+    # These two only set starting weights.
+    embedding_init_std: float = 0.05
+    neighbour_prior: float = 6.0  # see `ModernBert._aim_at_neighbours`
     # Transformers' ModernBERT has neither of these.
     norm: Literal["layer", "rms"] = "layer"
     query_key_norm: bool = False
@@ -56,8 +58,8 @@ class ModernBertConfig(EncoderConfig):
 
 
 PRESETS = {
-    "modern-tiny": ModernBertConfig(layers=4, width=128, heads=4, inner_width=256),
-    "modern-mini": ModernBertConfig(layers=6, width=256, heads=4, inner_width=448),
+    "modern-tiny": ModernBertConfig(layers=4, width=128, heads=4, inner_width=256, local_radius=16),
+    "modern-mini": ModernBertConfig(layers=5, width=256, heads=4, inner_width=512, local_radius=16),
     "modern-small": ModernBertConfig(vocab_size=16_384, layers=10, width=384, heads=6, inner_width=768),
     "modern-base": ModernBertConfig(vocab_size=32_768, layers=22, width=768, heads=12, inner_width=1152),
     "modern-large": ModernBertConfig(vocab_size=32_768, layers=28, width=1024, heads=16, inner_width=2624),
@@ -76,7 +78,7 @@ class ModernBert(Encoder):
 
     def __init__(self, config: ModernBertConfig, **kwargs: Any) -> None:
         super().__init__(config, **kwargs)
-        self.token_embedding = layers.Embedding(config.vocab_size, config.width, config.init_std)
+        self.token_embedding = layers.Embedding(config.vocab_size, config.width, config.embedding_init_std)
         self.embedding_norm = self._norm()
         self.embedding_dropout = keras.layers.Dropout(config.dropout)
         self.blocks = [self._block(index) for index in range(config.layers)]
@@ -152,4 +154,4 @@ class ModernBert(Encoder):
         return self.masked_lm_transform()
 
     def pretraining_rate(self) -> float:
-        return 3e-3 * min(1.0, 256 / self.config.width)
+        return min(8e-3, 6e-3 * 256 / self.config.width)

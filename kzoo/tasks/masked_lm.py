@@ -103,10 +103,10 @@ class MaskedLM(Task):
     def default_optimizer(self, name: str | None = None) -> keras.optimizers.Optimizer:
         name = name or "muon"
         rate = self.backbone.pretraining_rate() * _RATE_RATIOS[name] * (_CONTINUING if self.backbone.pretrained else 1)
-        return make_optimizer(name, rate)
+        return make_optimizer(name, rate, **({"momentum": 0.9, "adam_rate_ratio": 2.0} if name == "muon" else {}))
 
     def default_schedule(self) -> Schedule:
-        return Schedule("warmup_flat_decay", warmup=0.03, decay=0.7)
+        return Schedule("warmup_flat_decay", warmup=0.03, decay=0.6)
 
     def answer(self, text: Tensor, pair: Tensor | None = None) -> dict[str, Tensor]:
         tokenizer: Any = self.tokenizer

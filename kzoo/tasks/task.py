@@ -183,7 +183,10 @@ def _text_columns(texts: Any, pairs: Any) -> list[list[bytes]]:
         for index, text in enumerate(column):
             if not isinstance(text, str | bytes):
                 raise InputError(f"infer takes strings, but row {index} is {text!r:.60}.")
-    return [[text.encode(errors="replace") if isinstance(text, str) else text for text in column] for column in columns]
+    return [
+        [text.encode(errors="surrogatepass") if isinstance(text, str) else text for text in column]
+        for column in columns
+    ]
 
 
 def _as_rows(texts: Any) -> list[Any]:

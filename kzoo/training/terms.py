@@ -37,6 +37,11 @@ def compiled_loss_term(model: keras.Model, batch: Any, predictions: Any, trainin
     """The loss given to `compile`, and what layers add to it. Keras returns a mean, so this undoes its division."""
     x, y, weights = batch
     replicas = tf.distribute.get_strategy().num_replicas_in_sync
+    if getattr(model.loss, "reduction", None) == "sum":
+        # Nothing is divided, so the parts' counts add up to 1. Each part has its own copy of what layers add.
+        share = tf.constant(1 / (replicas * model.accumulate))
+        added = tf.add_n([tf.cast(tf.reduce_sum(loss), "float32") for loss in model.losses] or [0.0])
+        return model.loss(y, predictions, weights) + share * added, share
     mean = tf.cast(model.compute_loss(x, y, predictions, weights, training=training), "float32") * replicas
     count = _divisor(model.loss, y, predictions, weights)
     return tf.math.multiply_no_nan(mean, count), count

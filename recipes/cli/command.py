@@ -22,7 +22,7 @@ class Options(types.SimpleNamespace):
 
 def parse(recipe: str, usage: str | None, definitions: Sequence[flags.Flag], argv: Sequence[str]) -> Options:
     if {"--help", "-h", "--helpfull"} & set(argv):
-        print(_help(usage or "", definitions))
+        sys.stdout.write(_help(usage or "", definitions) + "\n")
         raise SystemExit(0)
     values = flags.FlagValues()
     for flag in definitions:
@@ -41,8 +41,9 @@ def _help(usage: str, definitions: Sequence[flags.Flag]) -> str:
     lines = [usage.strip(), "", "Flags (--flagfile=FILE reads them from a file):"]
     for flag in definitions:
         default = f" Default: {flag.default_as_str}." if flag.default not in (None, False, []) else ""
+        help = flag.help.partition(";\n")[0]  # absl's own words on repeated flags
         lines.append(
-            textwrap.fill(f"--{flag.name}: {flag.help}{default}", 100, initial_indent="  ", subsequent_indent="      ")
+            textwrap.fill(f"--{flag.name}: {help}{default}", 100, initial_indent="  ", subsequent_indent="      ")
         )
     return "\n".join(lines)
 
@@ -54,7 +55,7 @@ def run(job: str, options: Options) -> int:
             import tensorflow as tf
 
             import kzoo
-        kzoo.tune_process()
+        kzoo.tune_process(options.precision)
     except KeyboardInterrupt:
         return INTERRUPTED
     try:

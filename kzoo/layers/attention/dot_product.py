@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+import tensorflow as tf
 from keras import ops
 
 from kzoo.layers.part import Part, Tensor, register
@@ -43,7 +44,7 @@ class DotProductAttention(Part):
             visible = ops.expand_dims(ops.cast(attention_mask, "bool"), -3)
             scores += ops.where(visible, 0.0, _HIDDEN)
             sees_any = ops.cast(ops.any(visible, axis=-1, keepdims=True), "float32")
-        weights = ops.softmax(scores)
+        weights = tf.nn.softmax(scores)
         mixed = ops.matmul(self.drop(ops.cast(weights, value.dtype), training=training), value)  # [B, H, T, E]
         mixed = ops.transpose(mixed * ops.cast(sees_any, mixed.dtype), (0, 2, 1, 3))
         return (mixed, weights * sees_any) if return_weights else mixed

@@ -11,7 +11,7 @@ from kzoo.layers import masks
 from kzoo.layers.attention.dot_product import DotProductAttention
 from kzoo.layers.linear import Linear
 from kzoo.layers.part import Part, Tensor, build_all, register
-from kzoo.layers.tokens import Tokens, counting_positions
+from kzoo.layers.tokens import Tokens, counting_positions, with_padding
 
 
 @register
@@ -78,11 +78,12 @@ class MultiHeadAttention(Part):
         source_tokens: Tokens | None = None,
         return_weights: bool = False,
         training: bool = False,
+        mask: Tensor | None = None,
         x_mask: Tensor | None = None,
         source_mask: Tensor | None = None,
     ) -> Tensor:
-        tokens = _complete(tokens, x, x_mask)
-        source_tokens = tokens if source is None else _complete(source_tokens, source, source_mask)
+        tokens = _complete(with_padding(tokens, mask, x_mask), x)
+        source_tokens = tokens if source is None else _complete(with_padding(source_tokens, source_mask), source)
         source = x if source is None else source
 
         query = self._split_heads(self.query(x), self.query_norm)  # [B, T, H, E]
@@ -91,8 +92,8 @@ class MultiHeadAttention(Part):
         if self.positions is not None:
             query, key = self.positions(query, tokens["positions"]), self.positions(key, source_tokens["positions"])
 
-        mask = self._mask(tokens, source_tokens)
-        mixed, weights = self.attend(query, key, value, mask, return_weights=True, training=training)
+        visible = self._visible(tokens, source_tokens)
+        mixed, weights = self.attend(query, key, value, visible, return_weights=True, training=training)
         output = self.out(ops.reshape(mixed, (*ops.shape(x)[:2], self.query.units)))  # [B, T, D]
         return (output, weights) if return_weights else output
 
@@ -100,7 +101,7 @@ class MultiHeadAttention(Part):
         x = ops.reshape(x, (*ops.shape(x)[:2], self.heads, x.shape[-1] // self.heads))
         return x if norm is None else norm(x)
 
-    def _mask(self, queries: Tokens, keys: Tokens) -> Tensor | None:
+    def _visible(self, queries: Tokens, keys: Tokens) -> Tensor | None:
         parts = []
         if "padding_mask" in keys:
             parts.append(masks.padding_mask(keys["padding_mask"]))
@@ -115,6 +116,5 @@ class MultiHeadAttention(Part):
         return reduce(ops.logical_and, parts) if parts else None
 
 
-def _complete(tokens: Tokens | None, x: Tensor, keras_mask: Tensor | None) -> Tokens:
-    padding = {} if keras_mask is None else {"padding_mask": keras_mask}
-    return {"positions": counting_positions(x), **padding, **(tokens or {})}
+def _complete(tokens: Tokens, x: Tensor) -> Tokens:
+    return {"positions": counting_positions(x)} | tokens

@@ -1,0 +1,51 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+TENSORFLOW = ">=2.22,<2.23"  # tensorflow-text must have the same minor version
+TABLES = ["pyarrow>=15", "openpyxl>=3.1"]
+
+setup(
+    name="kzoo",
+    version=re.search(r'__version__ = "(.+)"', (HERE / "kzoo/__init__.py").read_text(encoding="utf-8"))[1],
+    description="Attention models and pretraining recipes for Keras 3 and TensorFlow",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license_expression="Apache-2.0",
+    packages=find_packages(include=["kzoo", "kzoo.*", "recipes", "recipes.*"]),
+    python_requires=">=3.11",
+    install_requires=[
+        f"tensorflow{TENSORFLOW}",
+        f"tensorflow-text{TENSORFLOW}",
+        "keras>=3.15,<3.17",
+        "absl-py>=2",
+        "filelock>=3.15",
+        "matplotlib>=3.8",
+        "numpy>=2",
+        "rich>=13",
+        "safetensors>=0.4",
+        "scikit-learn>=1.4",
+        "scipy>=1.12",
+        "tensorboard>=2.22",
+    ],
+    extras_require={
+        "gpu": [f"tensorflow[and-cuda]{TENSORFLOW}"],
+        "gcs": [f"tensorflow[gcs-filesystem]{TENSORFLOW}"],
+        "tables": TABLES,
+        # KerasHub 0.32 fails to import on Keras 3.16.
+        "keras-nlp": ["keras-nlp>=0.32", "keras<3.16"],
+        "dev": [
+            *TABLES,
+            "build",
+            "huggingface_hub",
+            "hypothesis",
+            "mypy",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "tokenizers>=1,<2",
+        ],
+    },
+)

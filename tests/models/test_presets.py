@@ -1,0 +1,83 @@
+import json
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from safetensors import safe_open
+
+import kzoo
+from kzoo.training.weights import named_weights, set_arrays
+
+# As Transformers' BertModel counts them, pooler included.
+PUBLISHED = {
+    "bert-tiny": 4_385_920,
+    "bert-mini": 11_170_560,
+    "bert-small": 28_763_648,
+    "bert-medium": 41_373_184,
+    "bert-base": 109_482_240,
+    "bert-large": 335_141_888,
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_parameter_counts(name):
+    with keras.StatelessScope(initialize_variables=False):  # shapes only
+        assert kzoo.models.from_preset(name).count_params() == PUBLISHED[name]
+
+
+def test_the_default_preset_has_at_most_six_million_parameters():
+    assert kzoo.tasks.MaskedLM(kzoo.models.from_preset("modern-mini")).count_params() <= 6_000_000
+
+
+@pytest.mark.parametrize("name", ["bert", "modern", "modern_biased"])
+def test_logits_equal_those_of_transformers(name):
+    with safe_open(Path(__file__).parent.parent / f"fixtures/transformers_{name}.safetensors", "numpy") as file:
+        about, arrays = file.metadata(), {key: file.get_tensor(key) for key in list(file.keys())}
+    case = {key.removeprefix("case."): arrays.pop(key) for key in list(arrays) if key.startswith("case.")}
+    backbone = kzoo.models.from_preset(about["preset"], **json.loads(about["settings"]))
+    model = kzoo.tasks.MaskedLM(backbone, next_sentence=name == "bert")
+    set_arrays(named_weights(model), arrays, name)
+    inputs = {key: case[key] for key in ("token_ids", "padding_mask", "segment_ids")}
+    is_token = case["padding_mask"]
+    np.testing.assert_allclose(model(inputs).numpy()[is_token], case["logits"][is_token], atol=1e-5)
+    if name == "bert":
+        both = model(inputs | {"mask_positions": np.ones((3, 1), "int32")}, with_next_sentence=True)
+        np.testing.assert_allclose(both["next_sentence"], case["next_sentence"], atol=1e-5)
+        np.testing.assert_allclose(both["tokens"], case["logits"][:, 1:2], atol=1e-5)
+
+
+def test_new_modern_heads_look_at_their_neighbours():
+    backbone = kzoo.models.from_preset("modern-mini", layers=1)
+    weights = backbone(np.full((1, 41), 7), intermediates=True)["attention_weights.0"][0, :4, 20]
+    assert (np.argmax(weights, axis=-1) - 20).tolist() == [-1, 1, -2, 2]
+
+
+def test_settings_may_be_text():
+    config = kzoo.models.preset_config("modern-mini", layers="3", query_key_norm="True", dropout="0.2")
+    assert (config.layers, config.query_key_norm, config.dropout) == (3, True, 0.2)
+    assert config.unexportable() == ["query_key_norm=true"]
+
+
+@pytest.mark.parametrize("name", [name for name in kzoo.models.preset_names() if name.startswith("modern")])
+def test_modern_presets_stay_within_the_layout_of_transformers(name):
+    assert kzoo.models.preset_config(name).unexportable() == []
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "message"),
+    [
+        ("bert-huge", {}, "bert-base"),
+        ("bert-mini", {"depth": 2}, "no setting depth.*layers"),
+        ("bert-mini", {"layers": "two"}, "layers must be a whole number"),
+        ("bert-mini", {"layers": 0}, "layers must be"),
+        ("bert-mini", {"dropout": 1}, "dropout must be"),
+        ("bert-mini", {"heads": 5}, "5 heads"),
+        ("modern-mini", {"norm": "batch"}, "layer, rms"),
+        ("modern-mini", {"width": 12, "heads": 4}, "even head width"),
+        ("bert-mini", {"width": 2**20}, "GiB of memory, and the limit"),
+    ],
+)
+def test_bad_settings_are_refused(name, overrides, message):
+    with pytest.raises(kzoo.InputError, match=message):
+        kzoo.models.from_preset(name, **overrides)

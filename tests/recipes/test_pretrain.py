@@ -1,0 +1,156 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import kzoo
+from recipes.jobs.pretrain import unigram_loss
+from tests import toys
+
+
+def results(folder):
+    return json.loads(Path(folder, "results.json").read_text())
+
+
+def logged_steps(folder):
+    steps = [json.loads(line)["step"] for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+    assert [event.step for event in EventAccumulator(f"{folder}/tensorboard").Reload().Tensors("loss")] == steps
+    return steps
+
+
+def test_a_run_learns_and_leaves_a_whole_folder(pretrained):
+    assert results(pretrained)["loss"] < results(pretrained)["unigram_loss"] / 2
+    assert logged_steps(pretrained) == list(range(10, 201, 10))
+    assert (pretrained / "curves.png").read_bytes().startswith(b"\x89PNG")
+    assert "Held-out loss" in (pretrained / "README.md").read_text()
+    assert kzoo.load(pretrained).infer("the dog eats [MASK] .")[0]["masks"][0][0]["token"] == "bones"
+
+
+def test_the_flag_file_repeats_a_run_bit_for_bit(recipe, pretrained):
+    done = recipe("bert_pretrain", f"--flagfile={pretrained}/flags.txt", "--output_dir=again")
+    assert Path("again/model.safetensors").read_bytes() == (pretrained / "model.safetensors").read_bytes()
+    for words in ("unigram baseline", "[MASK]", "The model is in again", "recipes.bert_finetune --model=again"):
+        assert words in done.stdout
+    for words in ("pieces per word", "unknown", "Precision: float32", "Strategy: one", "Reusing the tokens"):
+        assert words in done.stderr
+
+
+def test_the_budget_may_grow_on_other_devices(recipe, pretrained):
+    shutil.copytree(pretrained, "run")
+    flags = ["--flagfile=run/flags.txt", "--output_dir=run"]
+    assert "Resuming from step 200" in recipe("bert_pretrain", *flags).stderr
+    assert results("run") == results(pretrained)
+    recipe("bert_pretrain", *flags, "--steps=215", "--cpu_replicas=2", "--accumulate=2", "--checkpoint_every=7")
+    assert logged_steps("run")[-3:] == [200, 210, 215]
+
+
+def test_minutes_come_to_steps_once(recipe, pretraining):
+    recipe("bert_pretrain", *pretraining, "--minutes=0.02")
+    steps = results("runs/bert_pretrain")["step"]
+    assert f"Resuming from step {steps}" in recipe("bert_pretrain", *pretraining, "--minutes=0.02").stderr
+    assert results("runs/bert_pretrain")["step"] == steps
+    recipe("bert_pretrain", *pretraining, "--minutes=0.04")
+    assert results("runs/bert_pretrain")["step"] == 2 * steps
+
+
+def test_going_on_from_a_model_at_a_longer_length(recipe, pretrained, corpus_file):
+    recipe(
+        "bert_pretrain",
+        f"--model={pretrained}",
+        f"--train={corpus_file}",
+        "--seq_len=32",
+        "--steps=3",
+        "--output_dir=on",
+    )
+    assert kzoo.load("on").seq_len == 32
+    assert results("on")["loss"] < results("on")["unigram_loss"] / 2
+
+
+def test_published_bert_with_its_options(recipe, pretraining, pretrained, corpus_file, table_file):
+    options = ["--preset=bert-tiny", "--next_sentence", "--whole_word", "--optimizer=bert_adam", "--set=max_length=8"]
+    sources = [f"--train={corpus_file},{table_file}", "--train_weights=3,1", f"--tokenizer={pretrained}"]
+    done = recipe("bert_pretrain", *pretraining, *options, *sources, "--epochs=0.1", "--output_dir=bert")
+    assert "Next-sentence accuracy" in done.stdout and "max_length from 8 to 16" in done.stderr
+    assert Path("bert/vocab.txt").read_text() == (pretrained / "vocab.txt").read_text()
+
+
+def test_prepare_only_fills_the_cache_and_stops(recipe, pretraining):
+    flags = [*pretraining, "--prepare_only", "--cache_dir=cache", "--cased", "--set=query_key_norm=true"]
+    first, second = recipe("bert_pretrain", *flags), recipe("bert_pretrain", *flags)
+    assert "Tokenizing" in first.stderr and "cannot be exported to Hugging Face" in first.stderr
+    assert "Tokenizing" not in second.stderr and "Learning" not in second.stderr
+    assert [path.name for path in Path().iterdir()] == ["cache"]
+
+
+def test_evaluate_and_predict(recipe, pretrained, corpus_file):
+    scores = json.loads(recipe("evaluate", f"--model={pretrained}", f"--data={corpus_file}").stdout)
+    assert scores["perplexity"] == pytest.approx(np.exp(scores["loss"])) and scores["accuracy"] > 0.6
+    Path("in.txt").write_text("the cat eats [MASK] .\n\nthe cow\n")
+    lines = recipe("predict", f"--model={pretrained}", "--input=in.txt").stdout.splitlines()
+    assert [json.loads(line)["text"] for line in lines] == ["the cat eats milk .", "", "the cow"]
+
+
+def test_the_unigram_baseline_by_hand():
+    tokenizer = kzoo.tokenizers.WordPiece([*toys.SPECIALS, "a", "b"])
+    loss = unigram_loss(np.array([9, 9, 9, 9, 9, 2, 0]), np.array([0, 5, 0, 0, 0, 1, 1]), tokenizer)
+    assert loss == pytest.approx(-(np.log(3 / 4) + np.log(1 / 4)) / 2)
+
+
+@pytest.mark.parametrize(
+    ("flag", "named"),
+    [
+        ("--learning_rate=0.5", "learning_rate"),
+        ("--set=layers=2", "layers"),
+        ("--seed=1", "seed"),
+        ("--train=b.txt", "train"),
+    ],
+)
+def test_another_runs_folder_is_refused(flag, named, recipe, pretrained):
+    Path("b.txt").write_text("\n".join(toys.documents(50, seed=1)))
+    before = {path: path.read_bytes() for path in pretrained.rglob("*") if path.is_file()}
+    message = recipe("bert_pretrain", f"--flagfile={pretrained}/flags.txt", flag, status=2).stderr.splitlines()[-1]
+    assert named in message and "--overwrite" in message
+    assert {path: path.read_bytes() for path in pretrained.rglob("*") if path.is_file()} == before
+
+
+def test_overwrite_replaces_only_kzoos_files(recipe, pretraining, pretrained):
+    shutil.copytree(pretrained, "run")
+    Path("run/run.json").rename("run/notes.txt")
+    assert "not a kzoo run's" in recipe("bert_pretrain", *pretraining, "--output_dir=run", status=2).stderr
+    recipe("bert_pretrain", *pretraining, "--output_dir=run", "--overwrite", "--steps=2")
+    assert logged_steps("run") == [2] and Path("run/notes.txt").exists()
+    assert "overwrite" not in Path("run/flags.txt").read_text()
+
+
+def test_divergence_names_the_step(recipe, pretraining):
+    done = recipe("bert_pretrain", *pretraining, "--steps=50", "--learning_rate=1e30", status=1)
+    assert "diverged at step" in done.stderr and "--learning_rate" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--train=nothing*.txt"], "nothing"),
+        (["--steps=1", "--minutes=1"], "--steps and --minutes"),
+        (["--steps=0"], "--steps"),
+        (["--learning_rate=nan"], "--learning_rate"),
+        (["--batch_size=5", "--cpu_replicas=2"], "must divide"),
+        (["--preset=bert-huge"], "bert-base"),
+        (["--set=layers"], "key=value"),
+        (["--set=width=1048576"], "limit on this machine"),
+        (["--seq_len=1000000"], "--accumulate"),
+        (["--model=nowhere"], "no model folder"),
+        (["--model=.", "--preset=bert-tiny"], "--model and --preset"),
+        (["--tokenizer=bpe"], "--tokenizer=bpe"),
+        (["--train_weights=1,2"], "1 sources and 2 weights"),
+        (["--next_sentence"], "bert-*"),
+        (["--mask_rate=1.5"], "mask_rate"),
+        (["a.txt"], "not a flag"),
+    ],
+)
+def test_bad_input_gets_one_message_and_leaves_nothing(flags, message, recipe, pretraining):
+    assert message in recipe("bert_pretrain", *pretraining, *flags, status=2).stderr
+    assert not list(Path().iterdir())

@@ -1,0 +1,74 @@
+"""Tiny models and made-up text."""
+
+import numpy as np
+
+import kzoo
+from kzoo.training.weights import get_arrays, named_weights
+
+ANIMALS = {"cat": "milk", "dog": "bones", "cow": "grass", "bird": "seeds", "frog": "flies"}
+FILLER = ["the", "a", "film", "was", "plot", "and", "it", "very", "eats"]
+SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+VOCABULARY = [*SPECIALS, *ANIMALS, *ANIMALS.values(), *FILLER, "good", "bad", ".", "play", "##ing", "##s"]
+TINY = {"layers": 2, "width": 16, "heads": 2, "inner_width": 24, "vocab_size": len(VOCABULARY)}
+TINY_FLAGS = ["--set=layers=1", "--set=width=32", "--set=heads=2", "--set=inner_width=32"]
+NO_DROPOUT = {"dropout": 0.0, "attention_dropout": 0.0}
+
+
+def make_tokenizer():
+    return kzoo.tokenizers.WordPiece(VOCABULARY)
+
+
+def backbone(preset="modern-mini", **overrides):
+    return kzoo.models.from_preset(preset, **TINY | NO_DROPOUT | overrides)
+
+
+def documents(count, seed=0):
+    """Each animal has its own food, so a masked one follows from the other."""
+    random = np.random.default_rng(seed)
+
+    def sentence():
+        animal = random.choice(list(ANIMALS))
+        return f"the {random.choice(['playing ', 'plays ', ''])}{animal} eats {ANIMALS[animal]} ."
+
+    return [" ".join(sentence() for _ in range(random.integers(1, 9))) for _ in range(count)]
+
+
+def reviews(count, seed=0):
+    random = np.random.default_rng(seed)
+    rows = []
+    for index in range(count):
+        words = [*random.choice(FILLER, random.integers(3, 7)), ["bad", "good"][index % 2]]
+        rows.append((" ".join(random.permutation(words)), ["neg", "pos"][index % 2]))
+    return rows
+
+
+def masked_batch(rows=8, length=12, slots=4, seed=0):
+    """The rows have uneven numbers of tokens to score: the first half far more than the second."""
+    random = np.random.default_rng(seed)
+    inputs = {
+        "token_ids": random.integers(5, len(VOCABULARY), (rows, length), dtype="int32"),
+        "mask_positions": random.integers(0, length, (rows, slots), dtype="int32"),
+    }
+    used = np.arange(slots) < np.linspace(slots, 0.5, rows)[:, None]
+    return inputs, random.integers(5, len(VOCABULARY), (rows, slots), dtype="int32"), used.astype("float32")
+
+
+def weights_of(model):
+    return get_arrays(named_weights(model))
+
+
+def assert_same_weights(actual, expected, atol=0.0):
+    assert actual.keys() == expected.keys()
+    for name, value in expected.items():
+        np.testing.assert_allclose(actual[name], value, rtol=0, atol=atol, err_msg=name)
+
+
+def normal(*shape):
+    return np.random.normal(size=shape).astype("float32")
+
+
+def randomised(layer, *args):
+    """The layer, built for these inputs, with weights large enough to show any mistake."""
+    layer(*args)
+    layer.set_weights([0.4 * normal(*weight.shape) for weight in layer.weights])
+    return layer

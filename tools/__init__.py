@@ -1,0 +1,1 @@
+"""Benchmarks and fixture makers. They are not installed with kzoo."""
