@@ -53,7 +53,7 @@ MODERN_NAMES = {
 
 
 def renamed(model: Any, table: dict[str, str]) -> dict[str, np.ndarray]:
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, parameter in model.named_parameters():
         for pattern, replacement in table.items():
             name = re.sub(pattern, replacement, name)

@@ -3,12 +3,11 @@
 from typing import Any
 
 import keras
+from keras import Layer
 
 from kzoo.errors import InputError
 from kzoo.layers.part import Part, Shape, Tensor, build_all, register
 from kzoo.layers.tokens import Tokens, pick, pick_tokens, with_padding
-
-Layer = keras.layers.Layer
 
 
 class _Block(Part):

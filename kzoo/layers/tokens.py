@@ -35,7 +35,8 @@ def describe_tokens(inputs: dict[str, Tensor]) -> Tokens:
 
 def with_padding(tokens: Tokens | None, *keras_masks: Tensor | None) -> Tokens:
     """Counts a Keras mask as padding. Keras passes it as `mask` beside one tensor, and as `x_mask` beside several."""
-    return {"padding_mask": mask for mask in keras_masks if mask is not None} | (tokens or {})
+    masks = [mask for mask in keras_masks if mask is not None]
+    return ({"padding_mask": masks[0]} if masks else {}) | (tokens or {})
 
 
 def pick(x: Tensor, at: Tensor) -> Tensor:

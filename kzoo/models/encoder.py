@@ -33,6 +33,10 @@ class EncoderConfig(Config):
         if self.width % self.heads:
             raise InputError(f"A width of {self.width} does not divide into {self.heads} heads.")
 
+    def unexportable(self) -> list[str]:
+        """The settings in use that have no counterpart in Transformers."""
+        return []
+
 
 class Encoder(keras.Model):
     """A bidirectional backbone. Its weights exist as soon as it does.

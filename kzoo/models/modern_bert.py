@@ -46,7 +46,6 @@ class ModernBertConfig(EncoderConfig):
             raise InputError("The settings global_rotary_base and local_rotary_base must be above 1.")
 
     def unexportable(self) -> list[str]:
-        """The settings in use that have no counterpart in Transformers."""
         return ["norm=rms"] * (self.norm == "rms") + ["query_key_norm=true"] * self.query_key_norm
 
     def parameter_count(self) -> int:

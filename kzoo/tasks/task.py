@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
@@ -18,6 +19,8 @@ from kzoo.training.precision import choose_precision, precision_of
 from kzoo.training.step import Batch
 from kzoo.training.terms import Terms, compiled_loss_term
 from kzoo.training.weights import named_layers
+
+log = logging.getLogger("kzoo")
 
 DEFAULT_SEQ_LEN = 128
 
@@ -80,6 +83,8 @@ class Task(Trainable):
         """Takes what it needs to know from one of kzoo's training sets. `fit` does this itself."""
         if facts := getattr(dataset, "facts", None):
             self._learn(facts)
+            if self.seq_len not in (facts["seq_len"], DEFAULT_SEQ_LEN, self.backbone.config.max_length):
+                log.warning("The model's seq_len was %d, and is now the data's: %d.", self.seq_len, facts["seq_len"])
             self.seq_len = facts["seq_len"]
             self._answerers.functions.clear()
 

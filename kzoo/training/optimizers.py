@@ -1,5 +1,6 @@
 """Optimizers for Transformers. None of them decays a norm or a bias."""
 
+import math
 import re
 from typing import Any
 
@@ -61,10 +62,9 @@ class _Moments(keras.optimizers.Optimizer):
             return mean * (1 / self._filled(self.beta_1)), square * (1 / self._filled(self.beta_2))
         return mean, square
 
-    def _filled(self, beta: float, dtype: str = "float32") -> Tensor:
-        """1 - beta^t, in float64 since it is a small difference early on."""
-        power = ops.power(ops.convert_to_tensor(beta, "float64"), ops.cast(self.iterations + 1, "float64"))
-        return ops.cast(1 - power, dtype)
+    def _filled(self, beta: float) -> Tensor:
+        """1 - beta^t, without the rounding of a small difference."""
+        return -ops.expm1(ops.cast(self.iterations + 1, "float32") * math.log(max(beta, 1e-30)))
 
     def _direction(self, mean: Tensor, square: Tensor) -> Tensor:
         return mean / (ops.sqrt(square) + self.epsilon)
@@ -87,9 +87,9 @@ class RAdam(_Moments):
 
     def update_step(self, gradient: Tensor, variable: Tensor, learning_rate: Tensor) -> None:
         mean, square = self._moments(gradient, variable)
-        filled, step = self._filled(self.beta_2, "float64"), ops.cast(self.iterations + 1, "float64")
+        filled, step = self._filled(self.beta_2), ops.cast(self.iterations + 1, "float32")
         limit = 2 / (1 - self.beta_2) - 1
-        rho = ops.cast(limit - 2 * step * (1 - filled) / filled, "float32")
+        rho = limit - 2 * step * (1 - filled) / filled
         rectifier = ops.sqrt(ops.relu((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)))
         self.assign_sub(variable, learning_rate * ops.where(rho > 4, rectifier * self._direction(mean, square), mean))
 

@@ -35,9 +35,7 @@ def multi_label_scores(targets: np.ndarray, probabilities: np.ndarray, labels: S
     """For rows of 0 and 1 [B, C]. `accuracy` is the share of rows with every label right."""
     true, predicted = targets > 0.5, probabilities > 0.5
     by_class = {label: _binary(true[:, i], predicted[:, i]) for i, label in enumerate(labels)}
-    occurring = [
-        row["f1"] for row, occurs in zip(by_class.values(), (true | predicted).any(axis=0), strict=True) if occurs
-    ]
+    occurring = [by_class[label]["f1"] for i, label in enumerate(labels) if (true[:, i] | predicted[:, i]).any()]
     likelihoods = np.where(true, np.maximum(probabilities, _TINY), np.maximum(1 - probabilities, 2**-24))
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         return {

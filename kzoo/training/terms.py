@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from kzoo.errors import InputError
 from kzoo.training.keras_internals import keras_mask
 
 Tensor = Any
@@ -13,24 +14,37 @@ Terms = dict[str, tuple[Tensor, Tensor]]
 
 def weighted_term(values: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The term of a weighted mean. Weights may lack trailing axes: one for each row will do."""
-    values = tf.cast(values, "float32")
+    weights = _broadcast(weights, values)
+    return tf.reduce_sum(tf.cast(values, "float32") * weights), tf.reduce_sum(weights)
+
+
+def _broadcast(weights: Tensor | None, values: Tensor) -> Tensor:
     weights = tf.cast(1.0 if weights is None else weights, "float32")
+    if weights.shape.rank > values.shape.rank:
+        weights = tf.squeeze(weights, -1)
     while weights.shape.rank < values.shape.rank:
         weights = weights[..., None]
-    weights = tf.broadcast_to(weights, tf.shape(values))
-    return tf.reduce_sum(values * weights), tf.reduce_sum(weights)
+    return tf.broadcast_to(weights, tf.shape(values))
 
 
 def class_terms(targets: Tensor, logits: Tensor, weights: Tensor | None = None) -> tuple[Any, Any]:
-    """The cross-entropy and the accuracy of logits [..., C] against integer targets [...]."""
-    flat = tf.reshape(logits, (-1, logits.shape[-1]))
+    """The cross-entropy and the accuracy of logits [..., C] against integer targets [...].
+
+    A negative target, such as Transformers' -100, is not scored. One of C or more makes the loss NaN, since
+    compiled code cannot raise.
+    """
+    classes, shape = logits.shape[-1], tf.shape(logits)[:-1]
+    if not targets.shape[: logits.shape.rank - 1].is_compatible_with(logits.shape[:-1]):
+        raise InputError(f"Targets of shape {targets.shape} do not fit logits of shape {logits.shape}.")
+    targets = tf.ensure_shape(tf.reshape(tf.cast(targets, "int32"), shape), logits.shape[:-1])
+    weights = _broadcast(weights, targets) * tf.cast(targets >= 0, "float32")
+    flat = tf.reshape(logits, (-1, classes))
     shifted = flat - tf.stop_gradient(tf.reduce_max(flat, axis=-1, keepdims=True))
-    is_target = tf.range(flat.shape[-1]) == tf.reshape(tf.cast(targets, "int32"), (-1, 1))
     # A comparison, not a gather or an argmax: XLA fuses it and its gradient into passes that it makes anyway.
-    target = tf.reduce_sum(tf.where(is_target, shifted, 0.0), axis=-1)
-    losses = tf.math.log(tf.reduce_sum(tf.exp(shifted), axis=-1)) - target
-    shape = tf.shape(logits)[:-1]
-    return weighted_term(tf.reshape(losses, shape), weights), weighted_term(tf.reshape(target >= 0, shape), weights)
+    target = tf.reduce_sum(tf.where(tf.range(classes) == tf.reshape(targets, (-1, 1)), shifted, 0.0), axis=-1)
+    losses = tf.reshape(tf.math.log(tf.reduce_sum(tf.exp(shifted), axis=-1)) - target, shape)
+    losses += tf.where((targets >= classes) & (weights != 0), float("nan"), 0.0)
+    return weighted_term(losses, weights), weighted_term(tf.reshape(target >= 0, shape), weights)
 
 
 def compiled_loss_term(model: keras.Model, batch: Any, predictions: Any, training: bool) -> tuple[Tensor, Tensor]:

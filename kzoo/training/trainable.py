@@ -31,6 +31,9 @@ class Trainable(NoSymbolicBuild, keras.Model):
     by defining `score`.
     """
 
+    train_function: Callable | None
+    test_function: Callable | None
+
     def __init__(self, inputs: Any = None, outputs: Any = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.run = Run()

@@ -39,7 +39,8 @@ def named_layers(model: keras.layers.Layer) -> dict[str, keras.layers.Layer]:
 
 
 def named_weights(model: keras.layers.Layer) -> dict[str, keras.Variable]:
-    weights, seen = {}, set()
+    weights: dict[str, keras.Variable] = {}
+    seen: set[int] = set()
     for prefix, layer in named_layers(model).items():
         own = [weight for weight in layer.weights if id(weight) not in seen]
         seen.update(map(id, own))

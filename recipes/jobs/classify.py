@@ -121,7 +121,7 @@ class _Job:
             fixed_shapes=bool(options.tpu),
             seed=seed,
         )
-        head = {"labels": train.labels or None, "multi_label": train.target == "labels"}
+        head: dict[str, Any] = {"labels": train.labels or None, "multi_label": train.target == "labels"}
         saved = origin.saved.get("task", {})
         keep_head = saved.get("kind") == Classifier.kind and all(saved[name] == value for name, value in head.items())
         if keep_head:

@@ -11,8 +11,8 @@ _TRAINING, _VALIDATION, _BASELINE = "#0072B2", "#D55E00", "#666666"  # safe for 
 def draw_curves(rows: list[dict[str, float]], metric: str, baseline: float | None) -> bytes:
     """A PNG of the loss, `metric` and the learning rate, by step."""
     figure = Figure(figsize=(12, 3.8), dpi=110, layout="constrained")
-    names = ("loss", "accuracy" if metric == "loss" and "accuracy" in rows[-1] else metric, "learning_rate")
-    names = tuple(dict.fromkeys(names))
+    second = "accuracy" if metric == "loss" and "accuracy" in rows[-1] else metric
+    names = list(dict.fromkeys(["loss", second, "learning_rate"]))
     for axes, name in zip(figure.subplots(1, len(names)), names, strict=True):
         for key, label, colour in ((name, "training", _TRAINING), (f"val_{name}", "validation", _VALIDATION)):
             if points := [(row["step"], row[key]) for row in rows if key in row]:

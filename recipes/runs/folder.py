@@ -11,8 +11,8 @@ from typing import Any
 import tensorflow as tf
 
 from kzoo import InputError
-from kzoo.io.checkpoints import CHECKPOINTS
-from kzoo.io.folder import CONFIG, WEIGHTS
+from kzoo.io.checkpoints import CHECKPOINTS, checkpoint_steps
+from kzoo.io.folder import CONFIG, WEIGHTS, has_config
 from kzoo.io.writing import LOCK, PARTIAL, list_folder, locked, make_folder, read_file, remove, write_files
 from kzoo.training import cluster
 from recipes.cli.command import Options
@@ -54,6 +54,11 @@ def claim(options: Options, settings: dict[str, Any], strategy: tf.distribute.St
     with locked(path) if is_chief else contextlib.nullcontext():
         if not options.overwrite:
             _require_same(path, settings)
+            if has_config(path) and not checkpoint_steps(path) and SEEDS not in list_folder(path):
+                raise InputError(
+                    f"{path} holds a finished model, and no checkpoint to resume from. Go on from it with --model "
+                    "and another --output_dir, or pass --overwrite to start again there."
+                )
         if is_chief:
             for name in list_folder(path):
                 if (options.overwrite and name in _OWN and name != SETTINGS) or _is_leftover(name):

@@ -13,7 +13,7 @@ class Progress(keras.callbacks.Callback):
     def __init__(self, show: Callable[[float, str], None], tokens_per_step: float) -> None:
         super().__init__()
         self._show, self._tokens_per_step = show, tokens_per_step
-        self._recent: collections.deque[tuple[float, float, float]] = collections.deque(maxlen=30)
+        self._recent: collections.deque[tuple[float, ...]] = collections.deque(maxlen=30)
         self._is_compiled = False
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:

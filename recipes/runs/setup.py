@@ -117,7 +117,7 @@ def origin_of(options: Options, **defaults: Any) -> Origin:
     if origin.seq_len > origin.config.max_length:
         log.info("Raising the model's max_length from %d to %d", origin.config.max_length, origin.seq_len)
         origin.config = origin.config.replace(max_length=origin.seq_len)
-    if settings := getattr(origin.config, "unexportable", list)():
+    if settings := origin.config.unexportable():
         log.warning("With %s, this model cannot be exported to Hugging Face.", " and ".join(settings))
     return origin
 

@@ -125,6 +125,18 @@ def test_overwrite_replaces_only_kzoos_files(recipe, pretraining, pretrained):
     assert "overwrite" not in Path("run/flags.txt").read_text()
 
 
+def test_a_finished_model_with_no_checkpoints_is_not_trained_over(recipe, pretrained):
+    shutil.copytree(pretrained, "run", ignore=shutil.ignore_patterns("checkpoints"))
+    assert "--model" in recipe("bert_pretrain", "--flagfile=run/flags.txt", "--output_dir=run", status=2).stderr
+
+
+def test_a_run_may_live_in_a_remote_folder(recipe, pretraining, tmp_path):
+    remote = [*pretraining, f"--output_dir=ram://{tmp_path.name}/run", f"--cache_dir=ram://{tmp_path.name}/cache"]
+    recipe("bert_pretrain", *remote, "--steps=12")
+    assert "Resuming from step 12" in recipe("bert_pretrain", *remote, "--steps=12").stderr
+    assert kzoo.load(f"ram://{tmp_path.name}/run").seq_len == 16 and not list(Path().iterdir())
+
+
 def test_divergence_names_the_step(recipe, pretraining):
     done = recipe("bert_pretrain", *pretraining, "--steps=50", "--learning_rate=1e30", status=1)
     assert "diverged at step" in done.stderr and "--learning_rate" in done.stderr

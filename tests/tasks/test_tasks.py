@@ -41,6 +41,17 @@ def test_the_masked_lm_loss_is_the_mean_over_scored_tokens():
     np.testing.assert_allclose(model.predict(inputs, verbose=0), logits, atol=1e-5)
 
 
+def test_negative_targets_are_not_scored_and_impossible_ones_show():
+    model, (inputs, targets, weights) = MaskedLM(toys.backbone(layers=1)), toys.masked_batch()
+    model.compile(jit_compile=False)
+    assert model.test_on_batch(inputs, np.where(weights, targets, -100)) == model.test_on_batch(
+        inputs, targets, weights
+    )
+    assert np.isnan(model.test_on_batch(inputs, targets + 1000)[0])
+    with pytest.raises(kzoo.InputError, match="do not fit"):
+        model.test_on_batch(inputs["token_ids"], targets)
+
+
 def test_next_sentence_prediction_trains_the_pooler(corpus_file, tokenizer):
     model = MaskedLM(toys.backbone("bert-mini", layers=1), tokenizer, next_sentence=True)
     before = model.backbone.pooler.bias.numpy()
