@@ -44,7 +44,7 @@ setup(
             "mypy",
             "pytest",
             "pytest-xdist",
-            "ruff",
+            "ruff", "setuptools>=77",
             "tokenizers>=1,<2",
         ],
     },

@@ -128,7 +128,7 @@ class _Job:
             head |= {name: saved[name] for name in ("target_mean", "target_std")}
         head["dropout"] = _DROPOUT if options.dropout is None else options.dropout
         with self._strategy.scope():
-            model: Any = origin.make_task(lambda backbone: Classifier(backbone, tokenizer, **head), seed, keep_head)  # type: ignore[arg-type]
+            model: Any = origin.make_task(lambda backbone: Classifier(backbone, tokenizer, **head), seed, keep_head)
         if getattr(options, "freeze", None) is not None:
             model.backbone.freeze(options.freeze)
         training.compile_task(model, options, seed, layer_decay=options.layer_decay)

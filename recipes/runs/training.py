@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import shlex
+import time
 from typing import Any
 
 import tensorflow as tf
@@ -63,7 +64,11 @@ def fit(
         if is_chief(model.distribute_strategy):
             callbacks = [budget, Progress(show, data.facts["tokens_per_step"]), validation, checkpoint]
             callbacks.append(RunLog(folder, validation.metric, baseline))
+        started, first_step = time.monotonic(), model.run.step
         model.fit(data, steps_per_epoch=_OPEN_ENDED, callbacks=callbacks, verbose=0)
+    if steps := model.run.step - first_step:
+        seconds = time.monotonic() - started
+        log.info("Took %s steps in %.0f s, of which checkpoints took %.1f s", f"{steps:,}", seconds, checkpoint.seconds_saving)
     return checkpoint
 
 

@@ -1,0 +1,78 @@
+"""The README's commands and examples, run as written but for their length."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests import toys
+from tests.processes import ROOT
+
+README = (ROOT / "README.md").read_text()
+
+
+def block(language, text=README):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)[-1]
+
+
+def shortened(text, long, short):
+    assert long in text
+    return text.replace(long, short)
+
+
+@pytest.fixture
+def workplace(corpus_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("corpus").mkdir()
+    shutil.copy(corpus_file, "corpus/a.txt")
+    for name, seed in (("train.tsv", 0), ("test.tsv", 1)):
+        Path(name).write_text("text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in toys.reviews(30, seed)))
+
+
+def test_the_commands(workplace):
+    script = shortened(block("bash"), "--minutes=30", f"--steps=2 {' '.join(toys.TINY_FLAGS)}")
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run(["bash", "-ec", script], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    scores, answer = map(json.loads, done.stdout.splitlines()[-2:])
+    assert scores["rows"] == 30 and answer["label"] in ("neg", "pos")
+
+
+def test_the_python_example(workplace):
+    names = {}
+    exec(shortened(block("python"), "steps_per_epoch=500", "steps_per_epoch=2"), names)
+    assert names["classifier"].infer("good")[0].keys() == {"label", "score", "probabilities"}
+    assert names["own"].outputs[0].shape == (None, 1)
+
+
+def test_the_example_of_layers():
+    names = {}
+    exec(block("python", (ROOT / "docs/models.md").read_text()), names)
+    assert names["model"].output_shape == (None, 64)
+
+
+def test_the_wheel_runs_the_main_job_with_no_text_given(tmp_path):
+    """What `make pretrain` runs, from the built wheel and another folder."""
+    assert "-m recipes.bert_pretrain" in subprocess.check_output(["make", "-n", "pretrain"], cwd=ROOT, text=True)
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT, source, ignore=lambda folder, names: [n for n in names if n.startswith(".") or (n == "runs" and Path(folder) == ROOT)])
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True, capture_output=True)
+    shutil.unpack_archive(next(source.glob("dist/*.whl")), site, "zip")
+    assert sorted(path.name.partition("-")[0] for path in site.iterdir()) == ["kzoo", "kzoo", "recipes"]
+    assert len(list(site.rglob("*.py"))) == len([*ROOT.glob("kzoo/**/*.py"), *ROOT.glob("recipes/**/*.py")])
+    command = [sys.executable, "-m", "recipes.bert_pretrain", "--steps=2", *toys.TINY_FLAGS]
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "unigram baseline" in done.stdout and "The model is in runs/bert_pretrain" in done.stdout
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / target if target else page).read_text(), re.MULTILINE)
+        assert anchor in ["", *(re.sub(r"[^\w -]", "", heading).replace(" ", "-").lower() for heading in headings)]

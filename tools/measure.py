@@ -1,0 +1,69 @@
+"""Measures what has no peer, through the real pretraining command. Run nothing else meanwhile.
+
+  python tools/measure.py --case=memory --train=corpus.txt
+
+memory: the peak on ten times the text, over that on the text. workers: the speed of two workers with a core
+each, over that of one with one core.
+"""
+
+import json
+import os
+import random
+import re
+import statistics
+import string
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from absl import app, flags
+
+CASE = flags.DEFINE_enum("case", None, ["memory", "workers"], "What to measure.", required=True)
+TRAIN = flags.DEFINE_string("train", None, "A corpus.", required=True)
+BATCH_SIZE = flags.DEFINE_integer("batch_size", 32, "The global batch size.")
+STEPS = flags.DEFINE_integer("steps", 25, "Steps in each run.")
+
+
+def _flags(train: str | Path, folder: Path, name: str) -> list[str]:
+    places = [f"--train={train}", f"--cache_dir={folder}/cache", f"--output_dir={folder}/{name}"]
+    return [*places, f"--batch_size={BATCH_SIZE.value}", f"--steps={STEPS.value}"]
+
+
+def memory(folder: Path) -> dict[str, Any]:
+    """Each copy has its letters permuted, so that the larger corpus has ten times the distinct words too."""
+    from kzoo.io import Corpus
+
+    peaks = []
+    for copies in (1, 10):
+        with (path := folder / f"{copies}.txt").open("w", encoding="utf-8") as file:
+            for copy in range(copies):
+                letters = "".join(random.Random(copy).sample(string.ascii_lowercase, 26))
+                table = str.maketrans(string.ascii_lowercase, letters)
+                file.writelines(" ".join(text.translate(table).split()) + "\n" for text in Corpus(TRAIN.value))
+        command = [sys.executable, "-m", "recipes.bert_pretrain", *_flags(path, folder, str(copies))]
+        _, status, usage = os.wait4(subprocess.Popen(command, stdout=sys.stderr).pid, 0)
+        if status:
+            raise SystemExit("The run failed.")
+        peaks.append(usage.ru_maxrss / 1024)
+    return {"ratio": peaks[1] / peaks[0], "peak_mib": peaks}
+
+
+def workers(folder: Path) -> dict[str, Any]:
+    cores, speeds = sorted(os.sched_getaffinity(0))[:2], []
+    for count, launcher in ((1, ["recipes.bert_pretrain"]), (2, ["recipes.launch", "--", "bert_pretrain"])):
+        os.sched_setaffinity(0, cores[:count])
+        command = [sys.executable, "-m", *launcher, *_flags(TRAIN.value, folder, str(count))]
+        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        speeds.append(statistics.median(float(n.replace(",", "")) for n in re.findall(r"([\d,]+) tokens/s", log)))
+    return {"ratio": speeds[1] / speeds[0], "tokens_per_second": speeds}
+
+
+def main(_: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        print(json.dumps({"memory": memory, "workers": workers}[CASE.value](Path(folder))))
+
+
+if __name__ == "__main__":
+    app.run(main)
