@@ -18,7 +18,6 @@ def main(argv: Sequence[str]) -> int:
         *flags.training(),
         *flags.new_model(),
         flags.text("model", "A model folder to go on from, instead of a --preset."),
-        flags.text("train_weights", "Each --train source's share of the rows, with commas between."),
         flags.number("mask_rate", "The share of tokens masked in training. Validation always masks 0.15."),
         flags.switch("whole_word", "Mask whole words."),
         flags.switch("next_sentence", "Add next-sentence prediction, for the bert-* presets."),

@@ -15,6 +15,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from recipes.cli import command, console, flags
@@ -34,9 +35,9 @@ def main(argv: Sequence[str]) -> int:
 
     def forward(number: int, _: Any) -> None:
         for worker in workers:
-            worker.send_signal(number)
+            worker.send_signal(signal.SIGTERM if number == signal.SIGHUP else number)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, forward)
     return _wait(workers)
 
@@ -51,10 +52,14 @@ def _share(items: Sequence[Any], index: int, count: int) -> Sequence[Any]:
     return items[index * len(items) // count : (index + 1) * len(items) // count] or [items[index % len(items)]]
 
 
+def _all_gpus() -> str:
+    return ",".join(str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*")))
+
+
 def _start(program: list[str], addresses: list[str], index: int) -> subprocess.Popen:
     config = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
     environment = os.environ | {"TF_CONFIG": json.dumps(config)}
-    if gpus := os.environ.get("CUDA_VISIBLE_DEVICES"):
+    if gpus := os.environ.get("CUDA_VISIBLE_DEVICES", _all_gpus()):
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(_share(gpus.split(","), index, len(addresses)))
     # In a session of its own, a worker gets a terminal's Ctrl-C once, from here, and not twice.
     worker = subprocess.Popen(program, env=environment, start_new_session=True)

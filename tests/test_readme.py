@@ -60,13 +60,21 @@ def test_the_wheel_runs_the_main_job_with_no_text_given(tmp_path):
     """What `make pretrain` runs, from the built wheel and another folder."""
     assert "-m recipes.bert_pretrain" in subprocess.check_output(["make", "-n", "pretrain"], cwd=ROOT, text=True)
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, ignore=lambda folder, names: [n for n in names if n.startswith(".") or (n == "runs" and Path(folder) == ROOT)])
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True, capture_output=True)
+    shutil.copytree(
+        ROOT,
+        source,
+        ignore=lambda folder, names: [n for n in names if n.startswith(".") or (n == "runs" and Path(folder) == ROOT)],
+    )
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True, capture_output=True
+    )
     shutil.unpack_archive(next(source.glob("dist/*.whl")), site, "zip")
     assert sorted(path.name.partition("-")[0] for path in site.iterdir()) == ["kzoo", "kzoo", "recipes"]
     assert len(list(site.rglob("*.py"))) == len([*ROOT.glob("kzoo/**/*.py"), *ROOT.glob("recipes/**/*.py")])
     command = [sys.executable, "-m", "recipes.bert_pretrain", "--steps=2", *toys.TINY_FLAGS]
-    done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     assert "unigram baseline" in done.stdout and "The model is in runs/bert_pretrain" in done.stdout
 

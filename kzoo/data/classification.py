@@ -31,6 +31,7 @@ def classification(
     batch_size: int = 32,
     training: bool = True,
     class_weights: Mapping[str, float] | Literal["balanced"] | None = None,
+    row_weights: Sequence[float] | None = None,
     fixed_shapes: bool = False,
     seed: int = 0,
     options: ReadOptions | None = None,
@@ -44,16 +45,20 @@ def classification(
         seq_len, windows: a longer text is spread over up to `windows` rows of `seq_len` tokens, and cut there.
         training: shuffles on each pass, and batches rows of like length. If false, rows keep their order.
         class_weights: a weight by label, or "balanced" for the inverse of its frequency.
+        row_weights: a further weight for each row.
         fixed_shapes: pads every batch to the full size, as a TPU needs. Added rows have weight 0.
         options: how to read the files.
     """
     require_positive(batch_size=batch_size)
     check_lengths(seq_len, windows)
+    labels = None if labels is None else [str(label) for label in labels]
     if not isinstance(data, Examples):
         data = read_examples(data, options or ReadOptions(), target=target, labels=labels)
     labels = list(labels or data.labels)
     targets = encode_targets(data, labels)
-    weights = _row_weights(data, labels, targets, class_weights)
+    weights = _class_weights(data, labels, targets, class_weights)
+    if row_weights is not None:
+        weights *= np.asarray(row_weights, np.float32)
     ids, pair_ids = _tokenize(data.texts, tokenizer), _tokenize(data.pairs, tokenizer)
     report_cut(int(np.sum(is_cut(ids, pair_ids, seq_len, windows))), len(data.texts), seq_len, windows)
     lengths = tf.minimum(packed_lengths(ids, pair_ids), seq_len * windows)
@@ -83,13 +88,17 @@ def classification(
         indices = tf.data.Dataset.range(step // steps, FOREVER).flat_map(shuffled).skip(step % steps)
         return finish(indices.map(make_batch))
 
+    @no_autograph
+    def in_order() -> tf.data.Dataset:
+        return finish(tf.data.Dataset.range(rows, output_type=tf.int32).batch(batch_size).map(make_batch))
+
     if training:
         # For a plain Keras model: another order on each pass.
         epochs = tf.data.Dataset.random(seed + 1, rerandomize_each_iteration=True).take(1)
         one_pass = epochs.flat_map(shuffled).apply(tf.data.experimental.assert_cardinality(steps))
-        dataset = seekable(finish(one_pass.map(make_batch)), from_step, steps)
+        dataset = seekable(finish(one_pass.map(make_batch)), from_step, steps, in_order)
     else:
-        dataset = finish(tf.data.Dataset.range(rows, output_type=tf.int32).batch(batch_size).map(make_batch))
+        dataset = in_order()
     dataset.facts = {
         "seq_len": seq_len,
         "tokens_per_step": float(np.sum(lengths.numpy(), dtype=np.int64)) / steps,
@@ -125,7 +134,7 @@ def report_cut(cut: int, rows: int, seq_len: int, windows: int, what: str = "tex
         log.warning(f"{cut:,} of {rows:,} {what} are longer than {room}, and are cut there (--seq_len, --windows).")
 
 
-def _row_weights(examples: Examples, labels: list[str], targets: np.ndarray, class_weights: Any) -> np.ndarray:
+def _class_weights(examples: Examples, labels: list[str], targets: np.ndarray, class_weights: Any) -> np.ndarray:
     """A row with several labels gets the mean of their weights, and one with none gets 1."""
     if class_weights is None:
         return np.ones(len(targets), np.float32)

@@ -1,5 +1,6 @@
 """Batches for masked-LM pretraining, from raw text."""
 
+import functools
 import math
 import os
 from collections.abc import Sequence
@@ -41,7 +42,7 @@ def masked_lm(
     """Full rows of packed documents with fresh masks. The batch at step n depends on `seed` and n alone.
 
     Args:
-        text: files, folders or globs, a `kzoo.io.Corpus`, or a `TokenCache`; or several of them.
+        text: files, folders or globs, or a `kzoo.io.Corpus`; or several of them.
         training: if true the batches are endless, and `fit` counts one pass over the text as an epoch. If false
             they are one pass, the same every time.
         mask_rate: the share of tokens to predict: by default 0.4 in training, and 0.15 otherwise.
@@ -91,7 +92,9 @@ def masked_lm(
 
     steps = math.ceil(rows / batch_size)
     if training:
-        dataset = seekable(from_step(0).apply(tf.data.experimental.assert_cardinality(-1)), from_step, steps)
+        shape: dict[str, Any] = {"seq_len": seq_len, "batch_size": batch_size, "next_sentence": next_sentence}
+        one_pass = functools.partial(masked_lm, caches, tokenizer, training=False, **shape)
+        dataset = seekable(from_step(0).apply(tf.data.experimental.assert_cardinality(-1)), from_step, steps, one_pass)
     else:
         dataset = _one_pass(each_once(sources, seed), make_batch, batch_size, steps)
     counts = sum(share * np.array(c.counts) / c.tokens for share, c in zip(shares, caches, strict=True))

@@ -40,8 +40,11 @@ def finish(dataset: tf.data.Dataset) -> tf.data.Dataset:
 
 
 def seekable(
-    dataset: tf.data.Dataset, from_step: Callable[[int], tf.data.Dataset], steps_per_epoch: int
+    dataset: tf.data.Dataset,
+    from_step: Callable[[int], tf.data.Dataset],
+    steps_per_epoch: int,
+    one_pass: Callable[[], tf.data.Dataset],
 ) -> tf.data.Dataset:
-    """Marks a data set for `Trainable.fit`, which then reads the endless `from_step(n)` in its place."""
-    dataset.from_step, dataset.steps_per_epoch = from_step, steps_per_epoch
+    """Marks a training set: `Trainable.fit` reads the endless `from_step(n)` in its place, and scoring `one_pass()`."""
+    dataset.from_step, dataset.steps_per_epoch, dataset.one_pass = from_step, steps_per_epoch, one_pass
     return dataset

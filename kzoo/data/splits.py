@@ -15,6 +15,11 @@ def split_examples(examples: Examples, share: float = 0.1, seed: int = 0) -> tup
     Rows with the same text, but for case and spacing, stay on one side. Every label stays in training, so a
     class of one row is never held out.
     """
+    train, held = split_rows(examples, share, seed)
+    return examples.take(train), examples.take(held)
+
+
+def split_rows(examples: Examples, share: float, seed: int = 0) -> tuple[list[int], list[int]]:
     groups = collections.defaultdict(list)
     for row, texts in enumerate(zip(examples.texts, examples.pairs or examples.texts, strict=True)):
         groups[tuple(" ".join(text.casefold().split()) for text in texts)].append(row)
@@ -39,4 +44,4 @@ def split_examples(examples: Examples, share: float = 0.1, seed: int = 0) -> tup
                 wanted -= len(members[index])
     if not held:
         raise InputError("There are too few distinct rows to hold any out for validation. Give --valid.")
-    return examples.take(sorted(set(range(len(targets))) - set(held))), examples.take(sorted(held))
+    return sorted(set(range(len(targets))) - set(held)), sorted(held)

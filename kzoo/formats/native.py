@@ -21,18 +21,20 @@ from kzoo.training.weights import get_arrays, named_weights, set_arrays
 _TASKS: dict[str, type[Task]] = {task.kind: task for task in (MaskedLM, Classifier)}
 
 
-def save(model: Task, path: str | os.PathLike, *, overwrite: bool = False) -> None:
-    """Writes a task as a model folder. It may replace an earlier kzoo model, but other files only with `overwrite`."""
+def save(model: Task, path: str | os.PathLike) -> None:
+    """Writes a task as a model folder. It may replace an earlier kzoo model, but no other file."""
     if not isinstance(model, Task):
         raise InputError(f"kzoo.save takes a task. Save a {type(model).__name__} with its .save('name.keras').")
     path = os.fspath(path)
-    config, assets = model.describe()
     if tf.io.gfile.exists(path) and not tf.io.gfile.isdir(path):
         raise InputError(f"{path} is a file. A model is saved as a folder.")
-    if not overwrite:
-        _require_free(path, [WEIGHTS, *assets])
-    if not is_chief(model.distribute_strategy):
-        return
+    if is_chief(model.distribute_strategy):
+        _require_free(path, [WEIGHTS, *model.describe()[1]])
+        write_model(model, path)
+
+
+def write_model(model: Task, path: str) -> None:
+    config, assets = model.describe()
     arrays = {name: array.astype(np.float32) for name, array in get_arrays(named_weights(model)).items()}
     write_folder(path, Folder(config, {WEIGHTS: arrays}, assets))
 

@@ -41,6 +41,7 @@ class Embedding(Part):
     def __init__(self, size: int, width: int, init_std: float = 0.02, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.size, self.width, self.init_std = size, width, init_std
+        self.autocast = False  # ids that come as floats must not be rounded
 
     def build(self, input_shape: Shape | None = None) -> None:
         initializer = keras.initializers.TruncatedNormal(stddev=self.init_std)

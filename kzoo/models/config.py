@@ -5,6 +5,8 @@ import json
 import os
 from typing import Any, Literal, Self, get_args, get_origin
 
+import numpy as np
+
 from kzoo.errors import InputError
 
 
@@ -15,6 +17,8 @@ class Config:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
+            if isinstance(value, np.generic):
+                object.__setattr__(self, field.name, value := value.item())
             if expected := _unmet(field.name, field.type, value):
                 raise InputError(f"The setting {field.name} must be {expected}, not {value!r}.")
 

@@ -61,6 +61,7 @@ class Encoder(keras.Model):
         require_memory(4 * count, f"A model of {count:,} parameters", "Choose a smaller preset or smaller settings.")
         super().__init__(**kwargs)
         self.config = config
+        self.autocast = False  # ids that come as floats must not be rounded
         self.final_norm: keras.layers.Layer | None = None
         self.pretrained = False  # tasks choose gentler defaults for a backbone that has learned something
         self.recompute = False
@@ -118,9 +119,13 @@ class Encoder(keras.Model):
     def pools_first_token(self) -> bool:
         return True
 
+    def _parts(self) -> dict[str, keras.layers.Layer]:
+        single = {name: x for name, x in vars(self).items() if isinstance(x, keras.Layer) and not name.startswith("_")}
+        return single | {f"blocks.{index}": block for index, block in enumerate(self.blocks)}
+
     def levels(self) -> list[list[keras.layers.Layer]]:
         """The layers from the bottom up: all the embeddings together, then each block."""
-        embeddings = [layer for name, layer in vars(self).items() if "embedding" in name and not name.startswith("_")]
+        embeddings = [layer for name, layer in self._parts().items() if "embedding" in name]
         return [embeddings, *([block] for block in self.blocks)]
 
     def freeze(self, blocks: int) -> None:
@@ -149,12 +154,15 @@ class Encoder(keras.Model):
             "pretrained": self.pretrained,
             "name": self.name,
             "trainable": self.trainable,
+            "frozen": [name for name, layer in self._parts().items() if not layer.trainable],
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         backbone = cls(cls.config_class(**config["config"]), name=config["name"])
         backbone.pretrained, backbone.trainable = config["pretrained"], config["trainable"]
+        for name in config["frozen"]:
+            backbone._parts()[name].trainable = False
         return backbone
 
 

@@ -61,7 +61,6 @@ class Classifier(Task):
         self.layer_decay = 1.0
         self.transform = backbone.classifier_transform()
         self.drop = keras.layers.Dropout(dropout)
-        # In float32, since bfloat16 would round a regression's answer to three digits.
         self.logits = layers.Linear(len(self.labels) if self.labels else 1, name="logits")
         self.build()
 
@@ -71,6 +70,7 @@ class Classifier(Task):
         return "number" if self.labels is None else "labels" if self.multi_label else "label"
 
     def _mixed_layers(self) -> list[keras.layers.Layer]:
+        # bfloat16 would round a regression's answer to three digits.
         return [layer for layer in super()._mixed_layers() if layer is not self.logits]
 
     def call(self, inputs: Any, training: bool = False) -> Tensor:
@@ -108,13 +108,15 @@ class Classifier(Task):
             loss, accuracy = class_terms(targets, logits, weights)
         return {"loss": loss}, {"accuracy": accuracy}
 
-    def _learn(self, facts: dict[str, Any]) -> None:
+    def _require_suitable(self, facts: dict[str, Any]) -> None:
         found, own = (facts.get("target"), facts.get("labels") or None), (self.target, self.labels)
         if found != own:
             raise InputError(
                 f"The data's targets are {found}, and the classifier's are {own}. Read it with "
                 "kzoo.data.classification(..., labels=classifier.labels, target=classifier.target)."
             )
+
+    def _learn(self, facts: dict[str, Any]) -> None:
         self.windows, self.paired = facts["windows"], facts["paired"]
         if self.labels is None and self.target_mean is None:
             self.target_mean, self.target_std = float(np.mean(facts["targets"])), float(np.std(facts["targets"])) or 1.0

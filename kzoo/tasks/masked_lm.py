@@ -86,9 +86,11 @@ class MaskedLM(Task):
             losses[f"{prefix}loss"], metrics[f"{prefix}accuracy"] = terms
         return losses, metrics
 
-    def _learn(self, facts: dict[str, Any]) -> None:
+    def _require_suitable(self, facts: dict[str, Any]) -> None:
         if "token_counts" not in facts:
             raise InputError("A MaskedLM trains on the batches of kzoo.data.masked_lm.")
+
+    def _learn(self, facts: dict[str, Any]) -> None:
         if not np.any(self.output_bias.numpy()):
             # A new head starts at the unigram loss, and spends no steps on learning how common each token is.
             counts = np.ones(self.backbone.config.vocab_size)

@@ -2,8 +2,9 @@
 
 import dataclasses
 import inspect
+import json
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 import keras
@@ -15,9 +16,10 @@ from kzoo.layers.part import Tensor
 from kzoo.models import Encoder
 from kzoo.tokenizers import Tokenizer
 from kzoo.training import Trainable
+from kzoo.training.keras_losses import compiled_loss_term
 from kzoo.training.precision import choose_precision, precision_of
 from kzoo.training.step import Batch
-from kzoo.training.terms import Terms, compiled_loss_term
+from kzoo.training.terms import Terms
 from kzoo.training.weights import named_layers
 
 log = logging.getLogger("kzoo")
@@ -76,17 +78,27 @@ class Task(Trainable):
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """Keras's `fit`. The task takes on the `seq_len` of kzoo's data sets, so that `infer` cuts texts alike."""
-        self.adapt(x)
-        return super().fit(x, y, *args, **kwargs)
-
-    def adapt(self, dataset: Any) -> None:
-        """Takes what it needs to know from one of kzoo's training sets. `fit` does this itself."""
-        if facts := getattr(dataset, "facts", None):
+        self._check(kwargs.get("validation_data"))
+        if facts := self._check(x):
             self._learn(facts)
             if self.seq_len not in (facts["seq_len"], DEFAULT_SEQ_LEN, self.backbone.config.max_length):
                 log.warning("The model's seq_len was %d, and is now the data's: %d.", self.seq_len, facts["seq_len"])
             self.seq_len = facts["seq_len"]
             self._answerers.functions.clear()
+        return super().fit(x, y, *args, **kwargs)
+
+    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._check(x)
+        return super().evaluate(x, *args, **kwargs)
+
+    def _check(self, data: Any) -> dict[str, Any]:
+        """The facts that one of kzoo's data sets carries, after checking that they suit the task."""
+        if facts := getattr(data, "facts", {}):
+            self._require_suitable(facts)
+        return facts
+
+    def _require_suitable(self, facts: dict[str, Any]) -> None:
+        raise NotImplementedError
 
     def _learn(self, facts: dict[str, Any]) -> None:
         raise NotImplementedError
@@ -150,7 +162,7 @@ class Task(Trainable):
         values = {
             name: getattr(self, name) for name in names if name not in ("self", "backbone", "tokenizer", "kwargs")
         }
-        return {name: list(value) if isinstance(value, list) else value for name, value in values.items()}
+        return json.loads(json.dumps(values, default=lambda number: number.item()))  # NumPy's, too
 
     def describe(self) -> tuple[dict[str, Any], dict[str, bytes]]:
         """The config and the assets of this task's model folder."""
@@ -195,5 +207,7 @@ def _text_columns(texts: Any, pairs: Any) -> list[list[bytes]]:
 
 
 def _as_rows(texts: Any) -> list[Any]:
+    if isinstance(texts, Mapping) or hasattr(texts, "columns"):
+        raise InputError("infer takes a list of texts, not a table. Give it one column.")
     texts = texts.numpy() if tf.is_tensor(texts) else texts
     return [texts] if isinstance(texts, str | bytes) else list(texts)

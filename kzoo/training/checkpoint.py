@@ -13,23 +13,26 @@ import numpy as np
 
 from kzoo.errors import InputError
 from kzoo.io.checkpoints import CHECKPOINTS, OPTIMIZER, checkpoint_path, checkpoint_steps, newest_checkpoint
-from kzoo.io.folder import WEIGHTS, read_folder, write_folder
+from kzoo.io.folder import WEIGHTS, Folder, read_folder, write_folder
 from kzoo.io.writing import PARTIAL, discard_folder, list_folder, locked, remove, staged_folder
 from kzoo.training import cluster, snapshots
 from kzoo.training.interrupts import Interrupts, stop_for
+from kzoo.training.precision import PRECISIONS
 from kzoo.training.weights import named_weights, set_arrays
 
 log = logging.getLogger("kzoo")
 
+_NOTICE = logging.WARNING + 1  # no warning, but shown even if the program has set up no logging
 _SECONDS_BETWEEN, _TRAINING_PER_SAVING = 120, 100
 
 
 class Checkpoint(keras.callbacks.Callback):
     """Saves into `directory/checkpoints`, and makes `Trainable.fit` resume from there.
 
-    `epochs` then counts from the start of the run, not of the call. Ctrl-C and SIGTERM save before they take
+    `epochs` then counts from the first call with this directory. Ctrl-C and SIGTERM save before they take
     effect. A loss that is not finite raises `FloatingPointError`, and is never saved. Other callbacks are
-    saved too if they have `get_state()` and `set_state(state)`, as are the counters of Keras's own.
+    saved too if they have `get_state()` and `set_state(state)`, as is the state of Keras's `EarlyStopping` and
+    `ReduceLROnPlateau`.
 
     Args:
         every: steps between saves. By default two minutes, or longer if saving would take over 1% of the time.
@@ -73,6 +76,10 @@ class Checkpoint(keras.callbacks.Callback):
             self._restore(model)
             if len(set(cluster.from_all_workers(strategy, model.run.step)[:, 0])) > 1:
                 raise InputError(f"The workers read different checkpoints from {self.directory}. Start them again.")
+            if model.precision_is_auto and model.precision in PRECISIONS:  # their hardware may differ
+                chiefs = PRECISIONS[int(cluster.from_all_workers(strategy, PRECISIONS.index(model.precision))[0, 0])]
+                if chiefs != model.precision:
+                    model.use_precision(chiefs)
             self._callbacks, self._saved_step, self._checked_step = callbacks, model.run.step, model.run.step
             self._next_time = time.monotonic() + _SECONDS_BETWEEN
             try:
@@ -82,11 +89,11 @@ class Checkpoint(keras.callbacks.Callback):
                 self._callbacks = []
 
     def _restore(self, model: Any) -> None:
-        self._resumed: dict[str, Any] | None = None
+        self._resumed: Folder | None = None
         if found := newest_checkpoint(self.directory):
             snapshots.restore_model(model, found[1], found[0])
-            self._resumed = found[1].config["training"]
-            log.info("Resuming from step %d", model.run.step)
+            self._resumed = found[1]
+            log.log(_NOTICE, "Resuming from step %d", model.run.step)
 
     def restore_best(self) -> bool:
         """Gives the model the weights of the best checkpoint. Returns whether there was a whole one."""
@@ -117,7 +124,8 @@ class Checkpoint(keras.callbacks.Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._resumed and self.model.run.step_in_epoch:
-            self.model.run.totals = {name: np.array(value) for name, value in self._resumed["totals"].items()}
+            totals = self._resumed.config["training"]["totals"]
+            self.model.run.totals = {name: np.array(value) for name, value in totals.items()}
         self._resumed = None
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:

@@ -9,16 +9,19 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.errors import InputError
+from kzoo.training.run import Run
 
 Arguments = dict[str, Any]  # those of `keras.Model.fit`
 
 
 def as_dataset(arguments: Arguments, seed: int) -> Arguments:
     """Replaces arrays by a data set that can seek. Keras would shuffle them with no seed."""
-    batch = keras.utils.pack_x_y_sample_weight(arguments["x"], arguments["y"], arguments["sample_weight"])
+    batch = keras.utils.pack_x_y_sample_weight(*(_as_arrays(arguments[name]) for name in ("x", "y", "sample_weight")))
     leaves = keras.tree.flatten(batch)
     if not all(isinstance(leaf, np.ndarray | tf.Tensor) and len(leaf.shape) for leaf in leaves):
         return arguments
+    if arguments["y"] is not None and any(np.asarray(y[:1]).dtype.kind in "OSU" for y in keras.tree.flatten(batch[1])):
+        raise InputError("Targets must be numbers. Give each label's place in the model's labels.")
     if len(sizes := sorted({len(leaf) for leaf in leaves})) > 1:
         raise InputError(f"The inputs, targets and weights must have as many rows as each other, not {sizes}.")
     rows, changes = sizes[0], {"y": None, "sample_weight": None, "validation_split": 0.0}
@@ -45,6 +48,20 @@ def as_dataset(arguments: Arguments, seed: int) -> Arguments:
     return arguments | changes | {"x": types.SimpleNamespace(from_step=from_step, steps_per_epoch=steps)}
 
 
+def _as_arrays(value: Any) -> Any:
+    """Flat lists of values, and pandas columns, become arrays."""
+    if isinstance(value, list) and value and np.isscalar(value[0]):
+        return np.asarray(value)
+    return keras.tree.map_structure(lambda leaf: leaf.to_numpy() if hasattr(leaf, "to_numpy") else leaf, value)
+
+
+def for_scoring(data: Any) -> Any:
+    """One of kzoo's training sets is shuffled, and may be endless, so this takes its single pass in order."""
+    if hasattr(data, "one_pass"):
+        data = data.one_pass()
+    return same_on_every_worker(data) if isinstance(data, tf.data.Dataset) else data
+
+
 def _as_tensor(array: Any) -> tf.Tensor:
     tensor = tf.convert_to_tensor(array)
     return tf.cast(tensor, keras.config.floatx()) if tensor.dtype == tf.float64 else tensor
@@ -69,11 +86,15 @@ def steps_per_epoch(arguments: Arguments, must_know: bool) -> int | None:
     return -(-int(first.shape[0] * (1 - (arguments["validation_split"] or 0))) // (arguments["batch_size"] or 32))
 
 
-def seek(arguments: Arguments, step: int, steps: int | None, resumable: bool) -> Arguments:
-    """kzoo's data sets jump to `step`. If the run is `resumable`, a user's own is read up to there."""
-    data = arguments["x"]
+def seek(arguments: Arguments, run: Run, resumable: bool) -> Arguments:
+    """kzoo's data sets jump to the run's step. If the run is `resumable`, a user's own is read up to there."""
+    data, steps, step = arguments["x"], run.steps_per_epoch, run.step - run.start
     if hasattr(data, "from_step"):
-        data = data.from_step(step)
+        if arguments["class_weight"] and isinstance(data, tf.data.Dataset):
+            raise InputError("kzoo's data sets carry their own weights: use classification(..., class_weights=).")
+        # A later fit reads on from an earlier one, but an epoch that is a whole pass starts at the head of one.
+        start = -(-run.start // steps) * steps if steps and steps == data.steps_per_epoch else run.start
+        data = data.from_step(start + step)
     elif isinstance(data, tf.data.Dataset):
         if steps and (resumable or not arguments["steps_per_epoch"]):
             data = data.repeat().skip(step if resumable else 0)

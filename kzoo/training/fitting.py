@@ -17,19 +17,18 @@ def fitting(model: Any, *args: Any, **kwargs: Any) -> Iterator[feeding.Arguments
     bound = inspect.signature(keras.Model.fit).bind(model, *args, **kwargs)
     bound.apply_defaults()
     arguments = feeding.as_dataset({k: v for k, v in bound.arguments.items() if k != "self"}, model.seed)
-    given = arguments["callbacks"]
-    callbacks = keras.tree.flatten(given.callbacks if isinstance(given, keras.callbacks.CallbackList) else given or [])
-    callbacks.sort(key=lambda callback: isinstance(callback, Checkpoint))  # last, to save what the others did
+    arguments["validation_data"] = feeding.for_scoring(arguments["validation_data"])
+    callbacks = _ordered(arguments["callbacks"])
     checkpoint = callbacks[-1] if callbacks and isinstance(callbacks[-1], Checkpoint) else None
 
     run = model.run
     steps = run.steps_per_epoch = feeding.steps_per_epoch(arguments, must_know=bool(checkpoint or model.schedule))
-    with checkpoint.running(model, callbacks) if checkpoint else contextlib.nullcontext():
-        done = arguments["initial_epoch"] * (steps or 0)
-        run.step = max(run.step, done)
-        run.start = 0 if checkpoint else run.step - done
+    done = arguments["initial_epoch"] * (steps or 0)
+    run.step = max(run.step, done)
+    run.start = run.step - done
+    with checkpoint.running(model, callbacks) if checkpoint else contextlib.nullcontext():  # it may move both
         run.end = steps and run.start + arguments["epochs"] * steps
-        arguments = feeding.seek(arguments, run.step, steps, resumable=checkpoint is not None)
+        arguments = feeding.seek(arguments, run, resumable=checkpoint is not None)
         if steps:
             arguments["initial_epoch"] = (run.step - run.start) // steps
         verbose = arguments["verbose"]
@@ -41,13 +40,25 @@ def fitting(model: Any, *args: Any, **kwargs: Any) -> Iterator[feeding.Arguments
             run.end = run.steps_per_epoch = None  # `train_on_batch` has no end
 
 
+def _ordered(given: Any) -> list[keras.callbacks.Callback]:
+    """A `Checkpoint` goes last, to save what the others did."""
+    callbacks = keras.tree.flatten(given.callbacks if isinstance(given, keras.callbacks.CallbackList) else given or [])
+    for callback in callbacks:
+        # Keras looks for a monitor's direction among its own metrics, and a task's accuracy is not one of them.
+        if getattr(callback, "mode", None) == "auto" and getattr(callback, "monitor", "").endswith("accuracy"):
+            callback.mode = "max"
+    return sorted(callbacks, key=lambda callback: isinstance(callback, Checkpoint))
+
+
 class _Callbacks(keras.callbacks.CallbackList):
     """Keras's loop counts each epoch from its first batch. This ends a resumed one in time, and the run too."""
 
     _cut_short = False
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._offset, self._step = self.model.run.step_in_epoch, self.model.run.step
+        run = self.model.run
+        run.step = max(run.step, run.start + epoch * (run.steps_per_epoch or 0))  # BackupAndRestore skips epochs
+        self._offset, self._step = run.step_in_epoch, run.step
         super().on_epoch_begin(epoch, logs)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
@@ -60,7 +71,9 @@ class _Callbacks(keras.callbacks.CallbackList):
             super().on_train_batch_end(self._offset + run.step - self._step - 1, logs)
         if not self.model.stop_training:
             self._cut_short = bool(self._offset) and not run.step_in_epoch
-            self.model.stop_training = self._cut_short or (run.is_over and bool(run.step_in_epoch))
+            self.model.stop_training = self._cut_short or (
+                run.is_over and bool(run.step_in_epoch or run.step == self._step)
+            )
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self._cut_short:

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 import keras
+import tensorflow as tf
 from keras import ops
 
 from kzoo.errors import InputError
@@ -53,7 +54,7 @@ class _Moments(keras.optimizers.Optimizer):
         return True
 
     def _moments(self, gradient: Tensor, variable: Tensor, corrected: bool = True) -> tuple[Tensor, Tensor]:
-        index, gradient = self._get_variable_index(variable), ops.convert_to_tensor(gradient, sparse=False)
+        index, gradient = self._get_variable_index(variable), tf.convert_to_tensor(gradient)
         mean = self.beta_1 * self._means[index] + (1 - self.beta_1) * gradient
         square = self.beta_2 * self._squares[index] + (1 - self.beta_2) * ops.square(gradient)
         self.assign(self._means[index], mean)
@@ -153,7 +154,7 @@ class Muon(_Moments):
         if self._squares[index] is not None:
             update = self.adam_rate_ratio * self._direction(*self._moments(gradient, variable))
         else:
-            gradient = ops.convert_to_tensor(gradient, sparse=False)
+            gradient = tf.convert_to_tensor(gradient)
             velocity = self.momentum * self._means[index] + gradient
             self.assign(self._means[index], velocity)
             matrix = ops.reshape(gradient + self.momentum * velocity, (-1, variable.shape[-1]))

@@ -41,10 +41,16 @@ def cpu_features() -> set[str]:
     return set(description.read_text().split()) if description.exists() else set()
 
 
+def is_pinned(layer: keras.layers.Layer) -> bool:
+    """Whether the layer was made with `dtype="float32"`, and did not just take the global policy."""
+    return layer.dtype_policy.name == "float32" and layer.dtype_policy is not keras.config.dtype_policy()
+
+
 def set_precision(layers: Iterable[keras.layers.Layer], policy: str) -> None:
+    chosen = keras.config.dtype_policy() if policy == keras.config.dtype_policy().name else keras.DTypePolicy(policy)
     for layer in layers:
-        if layer.variable_dtype == keras.DTypePolicy(policy).variable_dtype:
-            layer.dtype_policy = policy
+        if layer.variable_dtype == chosen.variable_dtype and layer.dtype_policy.name != policy:
+            layer.dtype_policy = chosen
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from kzoo.training.weights import get_arrays, named_weights, set_arrays
 
 log = logging.getLogger("kzoo")
 
-_KERAS_CALLBACK_STATE = ("best", "best_epoch", "wait", "cooldown_counter")  # of EarlyStopping, ReduceLROnPlateau
+_KERAS_CALLBACK_STATE = ("best", "best_epoch", "stopped_epoch", "wait", "cooldown_counter")
 
 
 def take_snapshot(model: Any, callbacks: list[keras.callbacks.Callback]) -> Folder:
@@ -21,6 +21,7 @@ def take_snapshot(model: Any, callbacks: list[keras.callbacks.Callback]) -> Fold
     config, assets = model.describe()
     config["training"] = {
         "step": model.run.step,
+        "start": model.run.start,
         "seed": model.seed,
         "precision": model.precision,
         "optimizer": _optimizer_name(model),
@@ -28,6 +29,9 @@ def take_snapshot(model: Any, callbacks: list[keras.callbacks.Callback]) -> Fold
         "callbacks": {name: _state_of(callback) for name, callback in _by_name(callbacks).items()},
     }
     arrays = {WEIGHTS: get_arrays(named_weights(model)), OPTIMIZER: get_arrays(_optimizer_variables(model))}
+    for name, callback in _by_name(callbacks).items():
+        if weights := getattr(callback, "best_weights", None):  # EarlyStopping's
+            arrays[f"{name}.safetensors"] = {str(index): weight for index, weight in enumerate(weights)}
     return Folder(config, arrays, assets)
 
 
@@ -45,18 +49,25 @@ def restore_model(model: Any, snapshot: Folder, path: str) -> None:
     with model.distribute_strategy.scope():
         if not model.optimizer.built:
             model.optimizer.build(model.trainable_variables)
+        rate = float(np.asarray(model.optimizer.learning_rate))
         set_arrays(named_weights(model), snapshot.arrays[WEIGHTS], path)
         set_arrays(_optimizer_variables(model), snapshot.arrays[OPTIMIZER], f"{path}/{OPTIMIZER}")
+    if isinstance(kept := model.optimizer.learning_rate, keras.Variable) and float(kept.numpy()) != rate:
+        log.warning("The learning rate is the checkpoint's, %.3g, and not %.3g.", kept.numpy(), rate)
     if model.precision_is_auto and model.precision != saved["precision"]:
         log.info("Precision: %s (as the run began)", saved["precision"])
         model.use_precision(saved["precision"])
-    model.run.step = saved["step"]
+    model.run.step, model.run.start = saved["step"], saved["start"]
 
 
-def restore_callbacks(callbacks: list[keras.callbacks.Callback], saved: dict[str, Any]) -> None:
+def restore_callbacks(callbacks: list[keras.callbacks.Callback], snapshot: Folder) -> None:
     for name, callback in _by_name(callbacks).items():
-        if state := saved["callbacks"].get(name):
+        if state := snapshot.config["training"]["callbacks"].get(name):
             callback.set_state(state) if hasattr(callback, "set_state") else vars(callback).update(state)
+        if weights := snapshot.arrays.get(f"{name}.safetensors"):
+            callback.best_weights = [weights[str(index)] for index in range(len(weights))]
+        if isinstance(callback, keras.callbacks.EarlyStopping) and callback.stopped_epoch:
+            callback.model.run.end = callback.model.run.step
 
 
 def _optimizer_name(model: Any) -> str:

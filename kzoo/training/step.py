@@ -42,8 +42,9 @@ class Step:
         # XLA cannot span an all-reduce. Without one, it fuses the optimizer's update too.
         with self._strategy.scope():
             whole = options.xla and options.accumulate == 1 and not tf.distribute.has_strategy()
-        self._gradients = self._compile(self._gradients_of, options.xla and not whole)
-        self._terms = self._compile(self._terms_of, options.xla)
+        self._gradients = self._gradients_of if whole else self._function(self._gradients_of, options.xla)
+        self._counts = self._function(self._counts_of, options.xla)
+        self._terms = self._function(self._terms_of, options.xla)
         self.train = self._function(self._train, xla=whole)
         self.test = self._function(self._test)
 
@@ -51,9 +52,6 @@ class Step:
         if self._model.run_eagerly:
             return function
         return tf.function(function, jit_compile=xla, autograph=False, reduce_retracing=True)
-
-    def _compile(self, function: Callable, xla: bool) -> Callable:
-        return self._function(function, xla=True) if xla else function
 
     def _train(self, batch: Batch, key: Tensor, rate_factor: Tensor | None) -> Terms:
         """`key` is [seed, step]."""
@@ -70,7 +68,7 @@ class Step:
     def _train_replica(self, batch: Batch, key: Tensor) -> Terms:
         counts = None
         if not self._alone or self._options.accumulate > 1:
-            counts = self._all_reduce(self._sum_over_micro_batches(lambda part, _: self._counts_of(part), batch))
+            counts = self._all_reduce(self._sum_over_micro_batches(lambda part, _: self._counts(part), batch))
         replica = tf.cast(tf.distribute.get_replica_context().replica_id_in_sync_group, key.dtype)
         key = tf.random.fold_in(key, replica, alg="philox")
 

@@ -40,8 +40,11 @@ def make_strategy(
 
     if kind == "one":
         strategy = tf.distribute.get_strategy()
+    elif cpu_replicas > 1:
+        # The default, collective ops, would clash with those of any other strategy made in this process.
+        strategy = tf.distribute.MirroredStrategy(_split_cpu(cpu_replicas), tf.distribute.ReductionToOneDevice())
     elif kind == "mirrored":
-        strategy = tf.distribute.MirroredStrategy(_split_cpu(cpu_replicas) if cpu_replicas > 1 else None)
+        strategy = tf.distribute.MirroredStrategy()
     elif kind == "multi_worker":
         strategy = _join_workers(timeout)
     else:

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from kzoo.errors import InputError
-from kzoo.training.keras_internals import keras_mask
 
 Tensor = Any
 Terms = dict[str, tuple[Tensor, Tensor]]
@@ -45,33 +43,3 @@ def class_terms(targets: Tensor, logits: Tensor, weights: Tensor | None = None) 
     losses = tf.reshape(tf.math.log(tf.reduce_sum(tf.exp(shifted), axis=-1)) - target, shape)
     losses += tf.where((targets >= classes) & (weights != 0), float("nan"), 0.0)
     return weighted_term(losses, weights), weighted_term(tf.reshape(target >= 0, shape), weights)
-
-
-def compiled_loss_term(model: keras.Model, batch: Any, predictions: Any, training: bool) -> tuple[Tensor, Tensor]:
-    """The loss given to `compile`, and what layers add to it. Keras returns a mean, so this undoes its division."""
-    x, y, weights = batch
-    replicas = tf.distribute.get_strategy().num_replicas_in_sync
-    if getattr(model.loss, "reduction", None) == "sum":
-        # Nothing is divided, so the parts' counts add up to 1. Each part has its own copy of what layers add.
-        share = tf.constant(1 / (replicas * model.accumulate))
-        added = tf.add_n([tf.cast(tf.reduce_sum(loss), "float32") for loss in model.losses] or [0.0])
-        return model.loss(y, predictions, weights) + share * added, share
-    mean = tf.cast(model.compute_loss(x, y, predictions, weights, training=training), "float32") * replicas
-    count = _divisor(model.loss, y, predictions, weights)
-    return tf.math.multiply_no_nan(mean, count), count
-
-
-def _divisor(loss: Any, y: Any, predictions: Any, weights: Tensor | None) -> Tensor:
-    first, *others = keras.tree.flatten(predictions)
-    if not others:
-        masks = [keras_mask(first)]
-        if isinstance(loss, keras.losses.Loss):
-            masks.append(keras_mask(loss.call(tf.cast(y, "float32"), tf.cast(first, "float32"))))  # ignore_class
-            if loss.reduction == "mean_with_sample_weight":
-                masks.append(weights)
-        if factors := [tf.cast(mask, "float32") for mask in masks if mask is not None]:
-            product = factors[0]
-            for factor in factors[1:]:
-                product *= factor
-            return tf.reduce_sum(product)
-    return tf.cast(tf.shape(first)[0], "float32")

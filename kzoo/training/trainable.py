@@ -9,15 +9,16 @@ import keras
 import tensorflow as tf
 
 from kzoo.errors import InputError
-from kzoo.training.feeding import same_on_every_worker
+from kzoo.training.feeding import for_scoring
 from kzoo.training.fitting import fitting
 from kzoo.training.keras_internals import NoSymbolicBuild
+from kzoo.training.keras_losses import compiled_loss_term
 from kzoo.training.optimizers import OPTIMIZERS, make_optimizer
-from kzoo.training.precision import choose_precision, precision_of, set_precision
+from kzoo.training.precision import choose_precision, is_pinned, precision_of, set_precision
 from kzoo.training.run import Run, means
 from kzoo.training.schedules import Schedule
 from kzoo.training.step import Batch, Step, StepOptions
-from kzoo.training.terms import Terms, compiled_loss_term
+from kzoo.training.terms import Terms
 from kzoo.training.weights import named_layers
 
 log = logging.getLogger("kzoo")
@@ -37,6 +38,7 @@ class Trainable(NoSymbolicBuild, keras.Model):
     def __init__(self, inputs: Any = None, outputs: Any = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.run = Run()
+        self.autocast = False  # inputs are for the layers that take them to round
         if inputs is not None:
             # Held, not inherited: Keras would rewrite this class's bases, for its subclasses too.
             self._adopt(keras.Model(inputs, outputs))
@@ -44,7 +46,7 @@ class Trainable(NoSymbolicBuild, keras.Model):
     def _adopt(self, network: keras.Model) -> None:
         self.network = network
         self.inputs, self.outputs, self.output_names = network.inputs, network.outputs, network.output_names
-        self.autocast, self.built = False, True
+        network.autocast, self.built = False, True
 
     def call(self, inputs: Any, training: bool = False) -> Any:
         return self.network(inputs, training=training)
@@ -103,8 +105,8 @@ class Trainable(NoSymbolicBuild, keras.Model):
         with self.distribute_strategy.scope():
             policy, reason = choose_precision(precision)
             log.info("Precision: %s (%s)", policy, reason)
-            self.use_precision(policy)
             self.precision_is_auto = precision == "auto"
+            self.use_precision(policy)
             if optimizer is None or (isinstance(optimizer, str) and optimizer in OPTIMIZERS):
                 optimizer = self.default_optimizer(optimizer)
                 schedule = self.default_schedule() if schedule == "auto" else schedule
@@ -126,10 +128,14 @@ class Trainable(NoSymbolicBuild, keras.Model):
         self.train_function = self.test_function = self.predict_function = None
 
     def _mixed_layers(self) -> list[keras.layers.Layer]:
-        """The layers that follow the precision. A user's output layers stay as they are, for the loss's sake."""
-        outputs = [self.network.get_layer(name) for name in self.output_names] if hasattr(self, "network") else []
-        kept = {id(layer) for layer in outputs if not isinstance(layer, keras.Model)}
-        return [layer for layer in named_layers(self).values() if id(layer) not in kept]
+        """The layers that follow the precision: kzoo's own and, if one was asked for, most of the user's."""
+        layers = list(named_layers(self).values())
+        is_kzoos = [x for x in layers if type(x).__module__.startswith("kzoo.") and not isinstance(x, Trainable)]
+        mixed = {id(part) for layer in is_kzoos for part in named_layers(layer).values()} | {id(self)}
+        if not self.precision_is_auto:
+            outputs = getattr(self, "output_names", ())
+            mixed |= {id(x) for x in layers if x.name not in outputs and not is_pinned(x)}
+        return [layer for layer in layers if id(layer) in mixed]
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """Keras's `fit`, after restoring any `Checkpoint`, sizing the schedule and seeking the data."""
@@ -139,7 +145,10 @@ class Trainable(NoSymbolicBuild, keras.Model):
             return super().fit(**arguments)
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return super().evaluate(same_on_every_worker(x) if isinstance(x, tf.data.Dataset) else x, *args, **kwargs)
+        return super().evaluate(for_scoring(x), *args, **kwargs)
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().predict(for_scoring(x), *args, **kwargs)
 
     def make_train_function(self, force: bool = False) -> None:
         if force or self.train_function is None:

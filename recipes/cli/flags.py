@@ -82,6 +82,7 @@ def new_model() -> list[Flag]:
 def training() -> list[Flag]:
     return [
         text("train", "Files, folders or globs to train on, with commas between."),
+        text("train_weights", "Each --train source's share of the training, with commas between."),
         text("valid", "The same, for validation. By default, some of --train is held out."),
         text("output_dir", "The run's folder, which becomes the model. By default, one in runs/."),
         switch("overwrite", "Start afresh, replacing kzoo's files in --output_dir."),

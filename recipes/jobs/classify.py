@@ -1,7 +1,5 @@
 """Trains a classifier or a regression, from a pretrained model or from scratch."""
 
-import collections
-import logging
 import math
 import os
 import shlex
@@ -13,19 +11,16 @@ import tensorflow as tf
 import kzoo
 from kzoo import InputError
 from kzoo.data.classification import count_cut, report_cut
-from kzoo.io import Examples, read_examples
-from kzoo.io.notes import listing
 from kzoo.tasks import Classifier
 from kzoo.training.cluster import is_chief
 from kzoo.training.scores import LOWER_IS_BETTER, METRICS
 from recipes.cli.command import Options
 from recipes.jobs.classifier_report import report
+from recipes.jobs.labelled import Labelled, read_labelled
 from recipes.jobs.scoring import score_classifier
 from recipes.runs import folder, setup, training
 from recipes.runs.budget import Budget
 from recipes.runs.validation import Validation
-
-log = logging.getLogger("kzoo")
 
 _DEFAULT_EPOCHS, _LEAST_STEPS = 3, 300
 _DROPOUT = 0.1  # pretraining may use none, but labelled sets are small
@@ -37,8 +32,9 @@ def run(options: Options) -> None:
     origin = setup.origin_of(options, dropout=_DROPOUT)
     rows = setup.batch_size(options, origin.seq_len, strategy)
     folder.check_early(options)
-    setup.require_fit(origin, options, rows)
-    train, valid = _read(options)
+    setup.require_fit(origin, options, rows, strategy)
+    labelled = read_labelled(options)
+    train, valid = labelled.train, labelled.valid
     metric = options.best_metric or ("pearson" if train.target == "number" else "f1")
     if metric not in METRICS[train.target]:
         raise InputError(f"--best_metric={metric} is not one of this task's: {', '.join(METRICS[train.target])}.")
@@ -49,13 +45,14 @@ def run(options: Options) -> None:
     settings = {
         "train": setup.digest([train.texts, train.pairs, train.targets]),
         "valid": setup.digest([valid.texts, valid.pairs, valid.targets]),
+        "train_weights": options.train_weights,
         "batch_size": rows,
         "several_seeds": options.seeds > 1,
         **{name: getattr(options, name, None) for name in ("class_weights", "windows", "layer_decay", "freeze")},
         **origin.settings(),
         **training.optimizer_settings(options),
     }
-    job = _Job(options, strategy, origin, train, valid, rows, metric)
+    job = _Job(options, strategy, origin, labelled, rows, metric)
     prepared = job.prepare(options.seed)  # before the folder is claimed, since it checks the remaining flags
     with folder.claim(options, settings, strategy) as path:
         runs: list[dict[str, Any]] = []
@@ -76,22 +73,6 @@ def run(options: Options) -> None:
         print(f"\nNext:\n  python -m recipes.predict --model={shlex.quote(path)} --input=new_texts.txt")
 
 
-def _read(options: Options) -> tuple[Examples, Examples]:
-    reading = setup.read_options(options)
-    train = read_examples(options.train, reading, target="number" if options.task == "regress" else "auto")
-    if options.valid:
-        known = {"target": train.target, "labels": train.labels or None, "paired": train.pairs is not None}
-        valid = read_examples(options.valid, reading, **known)  # type: ignore[arg-type]
-    elif options.valid_share < 1:
-        train, valid = kzoo.data.split_examples(train, options.valid_share)
-    else:
-        raise InputError(f"--valid_share must be below 1, not {options.valid_share}.")
-    log.info("Rows: %s for training, %s for validation", f"{len(train):,}", f"{len(valid):,}")
-    if train.target == "label":
-        log.info("Labels: %s", listing([f"{k} ({n:,})" for k, n in collections.Counter(train.targets).most_common()]))
-    return train, valid
-
-
 class _Job:
     """What the runs of all the seeds share."""
 
@@ -100,13 +81,13 @@ class _Job:
         options: Options,
         strategy: tf.distribute.Strategy,
         origin: setup.Origin,
-        train: Examples,
-        valid: Examples,
+        labelled: Labelled,
         rows: int,
         metric: str,
     ) -> None:
         self._options, self._strategy, self._origin = options, strategy, origin
-        self._train, self._valid, self._rows, self._metric = train, valid, rows, metric
+        self._train, self._valid, self._row_weights = labelled.train, labelled.valid, labelled.row_weights
+        self._rows, self._metric = rows, metric
 
     def prepare(self, seed: int) -> tuple[Classifier, tf.data.Dataset]:
         options, origin, train = self._options, self._origin, self._train
@@ -118,6 +99,7 @@ class _Job:
             windows=options.windows,
             batch_size=self._rows,
             class_weights=_parse_class_weights(options.class_weights),
+            row_weights=self._row_weights,
             fixed_shapes=bool(options.tpu),
             seed=seed,
         )

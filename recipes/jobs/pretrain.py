@@ -11,8 +11,7 @@ import tensorflow as tf
 
 import kzoo
 from kzoo import InputError
-from kzoo.data import TokenCache
-from kzoo.data.cache import default_cache_dir
+from kzoo.data.cache import TokenCache, default_cache_dir, tokenize_corpus
 from kzoo.data.masked_lm import weighted_sources
 from kzoo.io import Corpus
 from kzoo.io.writing import is_local
@@ -43,13 +42,13 @@ def run(options: Options) -> None:
     rows = setup.batch_size(options, origin.seq_len, strategy, _DEMO_BATCH_SIZE if is_demo else 32)
     if not options.prepare_only:
         folder.check_early(options)
-        setup.require_fit(origin, options, rows)
+        setup.require_fit(origin, options, rows, strategy)
     if is_demo:
         log.info("With no --train, the text is the docstrings of the installed packages.")
         options.train, options.documents = docstring_corpus(cache_dir), "lines"
         options.minutes = options.minutes or (None if options.steps or options.epochs else _DEMO_MINUTES)
 
-    weights = _parse_weights(options.train_weights)
+    weights = setup.train_weights(options)
     tokenizer, train, valid = _prepare(options, origin, weights)
     if options.prepare_only:
         print(f"{sum(cache.tokens for cache in train):,} tokens are ready in {cache_dir}")
@@ -95,13 +94,6 @@ def run(options: Options) -> None:
         )
 
 
-def _parse_weights(text: str | None) -> list[float] | None:
-    try:
-        return None if text is None else [float(weight) for weight in text.split(",")]
-    except ValueError:
-        raise InputError(f"--train_weights takes numbers with commas between, as in 3,1, not {text!r}.") from None
-
-
 def _prepare(
     options: Options, origin: setup.Origin, weights: list[float] | None
 ) -> tuple[Tokenizer, list[TokenCache], list[TokenCache]]:
@@ -114,7 +106,7 @@ def _prepare(
 
     def tokenize(corpus: Corpus, hold_out: bool = False) -> tuple[TokenCache, Any]:
         with console.watching("tokenizing", lambda: corpus.share_read):
-            return kzoo.data.tokenize_corpus(corpus, tokenizer, options.cache_dir, hold_out=hold_out)
+            return tokenize_corpus(corpus, tokenizer, options.cache_dir, hold_out=hold_out)
 
     train, valid = map(list, zip(*(tokenize(corpus, hold_out=not valid_corpus) for corpus in corpora), strict=True))
     valid = [tokenize(valid_corpus)[0]] if valid_corpus else valid

@@ -31,13 +31,15 @@ class Budget(keras.callbacks.Callback):
         self._steps = options.steps or (
             math.ceil(options.epochs * steps_per_epoch) if options.epochs else default_steps
         )
-        self.is_settled = not self._minutes
+        self.is_settled, self._spent = not self._minutes, 0.0
 
     def get_state(self) -> dict[str, Any]:
-        return {"minutes": self._minutes, "steps": self._steps}
+        return {"minutes": self._minutes, "steps": self._steps, "settled": self.is_settled, "seconds": self._spent}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        if self._minutes and state["minutes"]:
+        if self._minutes and state["minutes"] and not state["settled"]:
+            self._times[0] -= state["seconds"]  # the timing goes on
+        elif self._minutes and state["minutes"]:
             self._steps = self.model.run.end = round(state["steps"] * self._minutes / state["minutes"])
             self.is_settled = True
 
@@ -49,7 +51,8 @@ class Budget(keras.callbacks.Callback):
         if self.is_settled:
             return
         self._times.append(time.monotonic())
-        spent, seconds, run = self._times[-1] - self._times[0], 60 * self._minutes, self.model.run
+        spent = self._spent = self._times[-1] - self._times[0]
+        seconds, run = 60 * self._minutes, self.model.run
         recent = self._times[1:][-200:]  # the first step is mostly compilation
         pace = statistics.median(b - a for a, b in itertools.pairwise(recent)) if recent[1:] else 0.0
         left = 0.95 * (seconds - spent) / pace - self._other_steps if pace else 1000  # 5% for validation

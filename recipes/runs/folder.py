@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import json
+import logging
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -17,9 +18,14 @@ from kzoo.io.writing import LOCK, PARTIAL, list_folder, locked, make_folder, rea
 from kzoo.training import cluster
 from recipes.cli.command import Options
 
+log = logging.getLogger("kzoo")
+
 SETTINGS, FLAGS, RESULTS, CARD = "run.json", "flags.txt", "results.json", "README.md"
 METRICS, CURVES, TENSORBOARD, SEEDS = "metrics.jsonl", "curves.png", "tensorboard", "seeds"
-_OWN = (CONFIG, WEIGHTS, "vocab.txt", CHECKPOINTS, FLAGS, RESULTS, CARD, METRICS, CURVES, TENSORBOARD, SEEDS, SETTINGS)
+_OWN = (CONFIG, WEIGHTS, "vocab.txt", CHECKPOINTS, FLAGS, RESULTS, CARD, METRICS, CURVES, TENSORBOARD, SEEDS)
+_OVERWRITING = ".overwriting"  # marks an unfinished run that began with --overwrite
+# These may change on resume, but workers that differed in them would wait for each other.
+_IN_STEP = ("steps", "epochs", "minutes", "valid_every", "patience", "best_metric", "seeds", "precision", "accumulate")
 
 
 def check_early(options: Options) -> None:
@@ -46,12 +52,17 @@ def claim(options: Options, settings: dict[str, Any], strategy: tf.distribute.St
     """Yields the run's folder, locked. A run resumes there only if all its `settings` are the same."""
     settings = json.loads(json.dumps({"recipe": options.recipe, **settings}))
     path = options.output_dir or _default_folder(options.recipe, settings)
-    digest = int(hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12], 16)
+    in_step = {name: getattr(options, name, None) for name in _IN_STEP}
+    digest = int(hashlib.sha256(json.dumps([settings, in_step], sort_keys=True).encode()).hexdigest()[:12], 16)
     if len(set(cluster.from_all_workers(strategy, digest)[:, 0])) > 1:
         raise InputError("The workers have different data, models or flags. Give all of them the same.")
     cluster.require_shared_folder(strategy, path)
     is_chief = cluster.is_chief(strategy)
     with locked(path) if is_chief else contextlib.nullcontext():
+        # Running the same command again must resume, even if that command says --overwrite.
+        repeats = _OVERWRITING in list_folder(path) and _stored(path) == settings
+        if options.overwrite and repeats:
+            log.info("This command's own run is unfinished, so it goes on. To start again, remove %s.", path)
         if not options.overwrite:
             _require_same(path, settings)
             if has_config(path) and not checkpoint_steps(path) and SEEDS not in list_folder(path):
@@ -61,14 +72,18 @@ def claim(options: Options, settings: dict[str, Any], strategy: tf.distribute.St
                 )
         if is_chief:
             for name in list_folder(path):
-                if (options.overwrite and name in _OWN and name != SETTINGS) or _is_leftover(name):
+                if (options.overwrite and not repeats and name in (*_OWN, _OVERWRITING)) or _is_leftover(name):
                     remove(os.path.join(path, name))
             make_folder(path)
             typed = [flag for flag in options.typed if flag != "--overwrite"]
             write_json(path, SETTINGS, settings)
             write_files(path, {FLAGS: "".join(f"{flag}\n" for flag in typed).encode()})
+            if options.overwrite:
+                write_files(path, {_OVERWRITING: b""})
         cluster.from_all_workers(strategy, 0)  # nobody resumes from what the chief is removing
         yield path
+        if is_chief:
+            remove(os.path.join(path, _OVERWRITING))
 
 
 def write_json(folder: str, name: str, value: Any) -> None:

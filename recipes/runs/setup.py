@@ -22,7 +22,7 @@ from kzoo.models.encoder import EncoderConfig
 from kzoo.models.presets import from_config
 from kzoo.tasks import Task
 from kzoo.tokenizers import Tokenizer, WordPiece
-from kzoo.training.cluster import is_chief
+from kzoo.training.cluster import is_chief, worker_count
 from kzoo.training.weights import named_weights
 from recipes.cli.command import Options
 
@@ -44,6 +44,14 @@ def at_most_one(options: Options, *names: str) -> None:
 def read_options(options: Options) -> ReadOptions:
     names = [field.name for field in dataclasses.fields(ReadOptions)]
     return ReadOptions(**{name: value for name, value in vars(options).items() if name in names})
+
+
+def train_weights(options: Options) -> list[float] | None:
+    text = options.train_weights
+    try:
+        return None if text is None else [float(weight) for weight in text.split(",")]
+    except ValueError:
+        raise InputError(f"--train_weights takes numbers with commas between, as in 3,1, not {text!r}.") from None
 
 
 def strategy_for(options: Options) -> tf.distribute.Strategy:
@@ -171,13 +179,15 @@ def learn_tokenizer(
     return origin.tokenizer
 
 
-def require_fit(origin: Origin, options: Options, rows: int) -> None:
+def require_fit(origin: Origin, options: Options, rows: int, strategy: tf.distribute.Strategy) -> None:
     """A floor on what a step needs: weights, gradients and optimizer state, then the attention of one micro-batch."""
     config, count = origin.config, origin.config.parameter_count()
     require_memory(12 * count, f"Training {count:,} parameters", "Choose a smaller --preset, or smaller settings.")
     if not tf.config.get_visible_devices("GPU") and not options.tpu:
         per_row = 4 * origin.seq_len * (config.heads * origin.seq_len + config.inner_width + 4 * config.width)
-        needed = per_row * rows / options.accumulate * (1 if options.recompute else config.layers)
+        needed = (
+            per_row * rows / options.accumulate / worker_count(strategy) * (1 if options.recompute else config.layers)
+        )
         advice = "Try --accumulate or --recompute, or a smaller --batch_size or --seq_len."
         require_memory(needed, f"A step of {rows} rows of {origin.seq_len:,} tokens", advice)
 

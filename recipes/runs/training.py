@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 import kzoo
+from kzoo.formats.native import write_model
 from kzoo.io.writing import write_files
 from kzoo.tasks import Task
 from kzoo.training import Checkpoint
@@ -68,7 +69,12 @@ def fit(
         model.fit(data, steps_per_epoch=_OPEN_ENDED, callbacks=callbacks, verbose=0)
     if steps := model.run.step - first_step:
         seconds = time.monotonic() - started
-        log.info("Took %s steps in %.0f s, of which checkpoints took %.1f s", f"{steps:,}", seconds, checkpoint.seconds_saving)
+        log.info(
+            "Took %s steps in %.0f s, of which checkpoints took %.1f s",
+            f"{steps:,}",
+            seconds,
+            checkpoint.seconds_saving,
+        )
     return checkpoint
 
 
@@ -78,7 +84,7 @@ def publish(model: Task, options: Options, folder: str, results: dict[str, Any],
         return
     write_json(folder, RESULTS, results)
     write_files(folder, {CARD: _model_card(model, options, report).encode()})
-    kzoo.save(model, folder, overwrite=True)
+    write_model(model, folder)
     print(f"\n{report}\n\nThe model is in {folder}")
 
 

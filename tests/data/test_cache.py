@@ -9,7 +9,7 @@ import pytest
 
 import kzoo
 from kzoo.data import cache as cache_module
-from kzoo.data import tokenize_corpus
+from kzoo.data.cache import tokenize_corpus
 from kzoo.io import Corpus
 from tests import toys
 

@@ -87,6 +87,16 @@ def test_fine_tuning_a_classifier_keeps_its_head(recipe, classifier, table_file)
     assert "fresh head" not in done.stderr and results("runs/bert_finetune")["accuracy"] == 1
 
 
+def test_train_weights_decide_between_sources_that_disagree(recipe):
+    Path("few.csv").write_text("text,label\n" + "a film,yes\n" * 4)
+    Path("many.csv").write_text("text,label\n" + "a film,no\n" * 12)
+    flags = ["--train=many.csv,few.csv", "--train_weights=1,3", "--valid=few.csv", "--steps=60", "--valid_every=60"]
+    recipe("classifier_train", *flags, *toys.TINY_FLAGS, *QUICK, "--dropout=0")
+    assert kzoo.load("runs/classifier_train").infer("a film")[0]["probabilities"]["yes"] == pytest.approx(
+        0.75, abs=0.03
+    )
+
+
 def test_regression_on_pairs(recipe):
     rows = [f"{text};a film;{'4,5' if label == 'pos' else 1}\n" for text, label in toys.reviews(100)]
     Path("t.csv").write_text("sentence1;sentence2;score\n" + "".join(rows))

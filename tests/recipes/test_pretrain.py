@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import kzoo
+from recipes import bert_pretrain
 from recipes.jobs.pretrain import unigram_loss
+from recipes.runs.progress import Progress
 from tests import toys
 
 
@@ -135,6 +138,16 @@ def test_a_run_may_live_in_a_remote_folder(recipe, pretraining, tmp_path):
     recipe("bert_pretrain", *remote, "--steps=12")
     assert "Resuming from step 12" in recipe("bert_pretrain", *remote, "--steps=12").stderr
     assert kzoo.load(f"ram://{tmp_path.name}/run").seq_len == 16 and not list(Path().iterdir())
+
+
+def test_a_command_with_overwrite_resumes_its_own_run_and_its_timing(recipe, pretraining, monkeypatch):
+    flags = [*pretraining, "--output_dir=run", "--overwrite", "--minutes=600"]
+    monkeypatch.setattr(Progress, "on_train_batch_begin", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(Progress, "on_train_batch_end", lambda *_: None)
+    for step in (1, 2):
+        assert bert_pretrain.main(flags) == 130
+        config = json.loads(Path(f"run/checkpoints/step-0000000{step}/config.json").read_text())
+        assert not config["training"]["callbacks"]["Budget.0"]["settled"]
 
 
 def test_divergence_names_the_step(recipe, pretraining):

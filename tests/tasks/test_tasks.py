@@ -25,6 +25,7 @@ def test_a_masked_lm_learns_to_fill_masks(corpus_file, tokenizer):
     assert filled["text"] == "the cow eats grass . the cat eats milk ."
     assert [mask[0]["token"] for mask in filled["masks"]] == ["grass", "cat"]
     assert plain == {"text": "the cat", "masks": []}
+    assert model.evaluate(data, verbose=0)[1] > 0.7  # an endless set is scored in one pass
     assert model.seq_len == 16 and model.backbone.pretrained
 
 
@@ -143,6 +144,19 @@ def test_layer_decay_and_freezing(table_file, tokenizer):
         toys.assert_same_weights(found, expected, atol=1e-6)
 
 
+def test_stock_callbacks_and_training_sets_used_for_scoring(table_file, tokenizer, tmp_path):
+    model = Classifier(toys.backbone(layers=1), tokenizer, np.array(["neg", "pos"]), seq_len=np.int64(128))
+    model.backbone.freeze(0)
+    model.compile()
+    data = kzoo.data.classification(table_file, tokenizer, labels=np.array(model.labels))
+    saving = keras.callbacks.ModelCheckpoint(tmp_path / "best.keras", "val_accuracy", save_best_only=True)
+    model.fit(data, validation_data=data, callbacks=[saving, keras.callbacks.EarlyStopping("val_accuracy")], verbose=0)
+    loaded = keras.saving.load_model(tmp_path / "best.keras")
+    assert len(loaded.trainable_weights) == len(model.weights) - 2 and loaded.optimizer.iterations.numpy() == 4
+    expected = [row["probabilities"]["pos"] for row in model.infer([text for text, _ in toys.reviews(120)])]
+    np.testing.assert_allclose(tf.nn.softmax(model.predict(data, verbose=0))[:, 1], expected, atol=1e-5)
+
+
 def test_infer_is_float32_unless_asked_and_leaves_the_policy(tokenizer):
     model = Classifier(toys.backbone(init_std=0.3), tokenizer, ["a", "b"])
     exact = float(tf.nn.softmax(model(tokenizer.pack(TEXTS[:1], seq_len=16)))[0, 0])
@@ -159,6 +173,8 @@ def test_mistakes_are_named(table_file, tokenizer):
     for message, mistake in {
         "labels=classifier.labels": lambda: model.fit(kzoo.data.classification(table_file, tokenizer)),
         "vocab_size=tokenizer.vocab_size": lambda: MaskedLM(toys.backbone(vocab_size=6), tokenizer),
+        "data's targets": lambda: model.evaluate(kzoo.data.classification(table_file, tokenizer, training=False)),
+        "one column": lambda: model.infer({"text": ["a"]}),
         "different names": lambda: Classifier(backbone, tokenizer, ["a"]),
         "bert-": lambda: MaskedLM(backbone, next_sentence=True),
         r"\.backbone": lambda: Classifier(model),

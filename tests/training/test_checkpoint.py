@@ -26,7 +26,7 @@ class Crash(Exception):
 
 def at_step(step, action):
     callback = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: callback.model.run.step == step and action()
+        on_train_batch_end=lambda batch, logs: callback.model.run.step == step and action()
     )
     return callback
 
@@ -94,6 +94,36 @@ def test_a_finished_run_trains_no_more_until_the_budget_grows(tmp_path):
     assert len(fit(tmp_path, epochs=3)[1]["loss"]) == 2 and checkpoint_steps(tmp_path)[-1] == 15
 
 
+def test_a_checkpoint_added_to_a_later_fit_counts_from_there(tmp_path):
+    model = make()
+    model.fit(X, Y, 4, 3, verbose=0)
+    assert len(fit(tmp_path, model=model, epochs=2)[1]["loss"]) == 2
+    assert len(fit(tmp_path, epochs=3)[1]["loss"]) == 1 and checkpoint_steps(tmp_path)[-1] == 30
+
+
+def test_early_stopping_keeps_its_best_weights_and_stays_stopped(tmp_path):
+    def stopping():
+        return keras.callbacks.EarlyStopping(patience=2, min_delta=9.0, restore_best_weights=True)
+
+    expected = fit(tmp_path / "alone", stopping(), epochs=9)[0]
+    with pytest.raises(Crash):
+        fit(tmp_path, stopping(), crash_at(8), epochs=9)
+    for _ in range(2):
+        toys.assert_same_weights(fit(tmp_path, stopping(), epochs=9)[0], expected)
+        assert checkpoint_steps(tmp_path)[-1] == 15
+
+
+def test_keras_own_backup_carries_the_schedule_on(tmp_path):
+    def train(name, *callbacks):
+        model, backup = make(), keras.callbacks.BackupAndRestore(str(tmp_path / name))
+        model.fit(X, Y, 4, 4, callbacks=[backup, *callbacks], shuffle=False, verbose=0)
+        return toys.weights_of(model)
+
+    with pytest.raises(Crash):
+        train("stopped", crash_at(12))
+    toys.assert_same_weights(train("stopped"), train("alone"))
+
+
 def test_devices_and_accumulation_may_change(left_alone, tmp_path):
     with pytest.raises(Crash):
         fit(tmp_path, crash_at(8), dropout=0.0)
@@ -108,7 +138,7 @@ def test_what_auto_precision_chose_is_kept(tmp_path, monkeypatch):
     model = make()
     assert model.precision == "mixed_bfloat16"
     fit(tmp_path, model=model, epochs=2)
-    assert model.network.layers[1].dtype_policy.name == "float32"
+    assert model.precision == model.dtype_policy.name == "float32"
 
 
 def test_the_newest_few_and_the_best_are_kept(tmp_path):

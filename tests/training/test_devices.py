@@ -53,7 +53,7 @@ def own_model(kind, loss, optimizer=None, **options):
         "sum": {"reduction": "sum"},
     }
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, **settings.get(loss, {}))
-    model.compile(optimizer or keras.optimizers.SGD(0.5), loss, weighted_metrics=["accuracy"], **options)
+    model.compile(optimizer or keras.optimizers.SGD(0.5), [loss], weighted_metrics=["accuracy"], **options)
     return model
 
 
@@ -80,6 +80,14 @@ def test_the_options_of_keras_optimizers_work_on_replicas(options):
         model = own_model(Trainable, "plain", keras.optimizers.AdamW(0.1, **options))
     expected = fit_own(own_model(keras.Model, "plain", keras.optimizers.AdamW(0.1, **options)))
     tf.nest.map_structure(functools.partial(np.testing.assert_allclose, atol=1e-5), fit_own(model), expected)
+
+
+def test_masked_losses_on_several_outputs_are_refused_not_misaveraged():
+    x = keras.Input((2,))
+    model = Trainable(x, [keras.layers.Dense(2)(x), keras.layers.Dense(2)(x)])
+    model.compile("sgd", [keras.losses.SparseCategoricalCrossentropy(ignore_class=0)] * 2, accumulate=2)
+    with pytest.raises(kzoo.InputError, match="score"):
+        model.fit(np.ones((2, 2)), [np.ones(2), np.ones(2)], verbose=0)
 
 
 def test_loss_scaling_on_replicas():

@@ -24,7 +24,7 @@ def test_apply_sums_over_replicas_unless_it_is_told_not_to():
         optimizer.build([weight])
 
     def step():
-        tf.function(lambda: strategy.run(lambda: optimizer.apply([tf.constant(1.0)], [weight])))()
+        tf.function(lambda: strategy.run(lambda: optimizer.apply([tf.constant(1.0)], [weight])), autograph=False)()
         return float(weight.numpy())
 
     assert step() == -2

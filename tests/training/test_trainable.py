@@ -52,7 +52,9 @@ def test_the_schedule_multiplies_a_rate_that_callbacks_set():
     seen = []
     callbacks = [
         keras.callbacks.LearningRateScheduler(lambda epoch: [1.0, 0.1][epoch]),
-        keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: seen.append(model.get_weights()[0].item())),
+        keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda batch, logs: seen.append(model.get_weights()[0].item())
+        ),
     ]
     model.fit(np.ones((3, 1)), np.ones((3, 1)), batch_size=1, epochs=2, callbacks=callbacks, verbose=0)
     np.testing.assert_allclose(-np.diff([0, *seen]), [0.5, 1, 0.8, 0.06, 0.04, 0.02], atol=1e-6)
@@ -106,12 +108,36 @@ def test_running_out_of_memory_names_accumulate(monkeypatch):
 )
 def test_auto_precision_takes_bfloat16_only_where_it_is_native(features, expected, monkeypatch, caplog):
     monkeypatch.setattr("kzoo.training.precision.cpu_features", lambda: features)
-    model = network()
+    x = keras.Input((3,))
+    model = Trainable(x, keras.layers.Dense(1)(kzoo.layers.Linear(2)(keras.layers.Dense(2)(x))))
     with caplog.at_level("INFO", "kzoo"):
         model.compile()
     assert f"Precision: {expected}" in caplog.text
-    assert [layer.dtype_policy.name for layer in model.network.layers[-2:]] == [expected, "float32"]
+    assert [layer.dtype_policy.name for layer in model.network.layers[1:]] == ["float32", expected, "float32"]
     assert keras.config.dtype_policy().name == "float32"
+
+
+def test_half_precision_rounds_no_input_and_no_pinned_layer():
+    year = keras.Input((1,))
+    centred = keras.layers.Normalization(mean=2008, variance=1, dtype="float32")(year)
+    model = Trainable(year, keras.layers.ReLU(name="mixed")(centred) * 10)
+    model.compile(precision="mixed_bfloat16")
+    assert model.network.get_layer("mixed").compute_dtype == "bfloat16"
+    assert np.ravel(model(np.array([[2009.0], [2011.0]]))).tolist() == [10, 30]
+    task = kzoo.tasks.MaskedLM(toys.backbone(vocab_size=2100, layers=1))
+    task.compile(precision="mixed_bfloat16")
+    np.testing.assert_array_equal(task(np.array([[2001.0, 2003.0]])), task(np.array([[2001, 2003]])))
+
+
+def test_a_second_fit_still_sees_every_row_once():
+    x = keras.Input((1,))
+    model = Trainable(x, keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")(x))
+    model.compile(keras.optimizers.SGD(0.0), "mae")
+    rows, targets = np.ones((8, 1)), [2.0**n for n in range(8)]
+    model.fit(rows, targets, batch_size=1, steps_per_epoch=3, verbose=0)
+    assert model.fit(rows, targets, batch_size=1, epochs=2, verbose=0).history["loss"] == [255 / 8] * 2
+    with pytest.raises(kzoo.InputError, match="must be numbers"):
+        model.fit(rows, ["pos"] * 8)
 
 
 def test_a_global_policy_is_respected():
@@ -131,7 +157,7 @@ def test_mixed_precision_follows_float32(corpus_file, tokenizer):
         keras.utils.set_random_seed(0)
         model = kzoo.tasks.MaskedLM(toys.backbone(layers=1))
         model.compile(precision=precision, learning_rate=0.01)
-        losses[precision] = model.fit(data, epochs=3, steps_per_epoch=20, verbose=0).history["loss"]
+        losses[precision] = model.fit(data, epochs=3, steps_per_epoch=40, verbose=0).history["loss"]
     assert losses["float32"][-1] < 0.9 * losses["float32"][0]
     np.testing.assert_allclose(losses["mixed_bfloat16"], losses["float32"], rtol=0.02)
     np.testing.assert_allclose(losses["mixed_float16"], losses["float32"], rtol=0.02)
