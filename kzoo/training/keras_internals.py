@@ -15,15 +15,25 @@ class NoSymbolicBuild:
         pass
 
 
+_DISTRIBUTED_METHODS = ("_backend_update_step", "_apply_weight_decay", "_backend_increment_gradient_accumulators")
+
+
 @contextlib.contextmanager
 def gradients_already_reduced(optimizer: keras.optimizers.Optimizer) -> Iterator[None]:
-    """Stops `optimizer.apply` from summing over the replicas, which it does after it has clipped."""
+    """Makes `optimizer.apply` update each replica's own copy of the weights, as it would on one device.
+
+    Keras's TensorFlow versions of these methods sum the gradients over the replicas again, after clipping,
+    and fail under the optimizer's own gradient accumulation.
+    """
     inner = getattr(optimizer, "inner_optimizer", optimizer)
-    vars(inner)["_all_reduce_sum_gradients"] = list
+    plain_classes = [kind for kind in type(inner).__mro__ if kind.__name__ != "TFOptimizer"]
+    for name in _DISTRIBUTED_METHODS:
+        vars(inner)[name] = next(vars(kind)[name] for kind in plain_classes if name in vars(kind)).__get__(inner)
     try:
         yield
     finally:
-        del vars(inner)["_all_reduce_sum_gradients"]
+        for name in _DISTRIBUTED_METHODS:
+            del vars(inner)[name]
 
 
 def keras_mask(x: Any) -> Any:

@@ -200,7 +200,7 @@ class Trainable(NoSymbolicBuild, keras.Model):
         x, y, weights = tf.nest.map_structure(lambda t: t if t is None else tf.convert_to_tensor(t)[:1], batch)
         predictions = self.score((x, y, weights), False)[0]
         self.compute_metrics(x, y, predictions, weights)
-        self.reset_metrics()
+        super().reset_metrics()
 
     def _prefers_xla(self, spec: Any) -> bool:
         """A user's layers may hold ops that XLA lacks or runs slowly on a CPU, so this follows Keras."""

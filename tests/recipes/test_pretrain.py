@@ -20,7 +20,7 @@ def results(folder):
 
 def logged_steps(folder):
     steps = [json.loads(line)["step"] for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-    assert [event.step for event in EventAccumulator(f"{folder}/tensorboard").Reload().Tensors("loss")] == steps
+    assert [event.step for event in EventAccumulator(f"{folder}/tensorboard", {"tensors": 0}).Reload().Tensors("loss")] == steps
     return steps
 
 
