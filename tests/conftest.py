@@ -6,6 +6,8 @@ from hypothesis import settings
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# Tiny models spend their time in the compiler, and this halves it.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1")
 
 settings.register_profile("kzoo", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("kzoo")

@@ -73,7 +73,11 @@ def test_the_wheel_runs_the_main_job_with_no_text_given(tmp_path):
     assert len(list(site.rglob("*.py"))) == len([*ROOT.glob("kzoo/**/*.py"), *ROOT.glob("recipes/**/*.py")])
     command = [sys.executable, "-m", "recipes.bert_pretrain", "--steps=2", *toys.TINY_FLAGS]
     done = subprocess.run(
-        command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, capture_output=True, text=True
+        command,
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(site), "XLA_FLAGS": ""},
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr
     assert "unigram baseline" in done.stdout and "The model is in runs/bert_pretrain" in done.stdout

@@ -28,7 +28,14 @@ def recipe(capsys, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def pretraining(corpus_file):
-    return [f"--train={corpus_file}", *TINY_FLAGS, "--seq_len=16", "--batch_size=16", "--precision=float32"]
+    return [
+        f"--train={corpus_file}",
+        *TINY_FLAGS,
+        "--seq_len=16",
+        "--batch_size=16",
+        "--precision=float32",
+        "--valid_every=400",
+    ]
 
 
 @pytest.fixture(scope="session")
@@ -36,5 +43,5 @@ def pretrained(pretraining, tmp_path_factory):
     from recipes import bert_pretrain
 
     path = tmp_path_factory.mktemp("pretrained")
-    assert bert_pretrain.main([*pretraining, "--steps=200", "--learning_rate=0.01", f"--output_dir={path}"]) == 0
+    assert bert_pretrain.main([*pretraining, "--steps=800", "--learning_rate=0.01", f"--output_dir={path}"]) == 0
     return path

@@ -27,7 +27,7 @@ def content(folder):
 
 
 def test_a_run_that_is_stopped_in_every_way_ends_bit_for_bit_the_same(recipe, pretraining, tmp_path):
-    flags = [*pretraining, "--dropout=0.1", f"--steps={STEPS}"]
+    flags = [*pretraining, "--dropout=0.1", f"--steps={STEPS}", "--valid_every=50"]
     recipe("bert_pretrain", *flags, "--output_dir=alone")
     flags += ["--output_dir=run", "--checkpoint_every=1"]  # saving all the time, so that kills land in saves
 

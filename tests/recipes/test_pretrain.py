@@ -20,13 +20,15 @@ def results(folder):
 
 def logged_steps(folder):
     steps = [json.loads(line)["step"] for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-    assert [event.step for event in EventAccumulator(f"{folder}/tensorboard", {"tensors": 0}).Reload().Tensors("loss")] == steps
+    assert [
+        event.step for event in EventAccumulator(f"{folder}/tensorboard", {"tensors": 0}).Reload().Tensors("loss")
+    ] == steps
     return steps
 
 
 def test_a_run_learns_and_leaves_a_whole_folder(pretrained):
     assert results(pretrained)["loss"] < results(pretrained)["unigram_loss"] / 2
-    assert logged_steps(pretrained) == list(range(10, 201, 10))
+    assert logged_steps(pretrained) == list(range(10, 801, 10))
     assert (pretrained / "curves.png").read_bytes().startswith(b"\x89PNG")
     assert "Held-out loss" in (pretrained / "README.md").read_text()
     assert kzoo.load(pretrained).infer("the dog eats [MASK] .")[0]["masks"][0][0]["token"] == "bones"
@@ -44,10 +46,10 @@ def test_the_flag_file_repeats_a_run_bit_for_bit(recipe, pretrained):
 def test_the_budget_may_grow_on_other_devices(recipe, pretrained):
     shutil.copytree(pretrained, "run")
     flags = ["--flagfile=run/flags.txt", "--output_dir=run"]
-    assert "Resuming from step 200" in recipe("bert_pretrain", *flags).stderr
+    assert "Resuming from step 800" in recipe("bert_pretrain", *flags).stderr
     assert results("run") == results(pretrained)
-    recipe("bert_pretrain", *flags, "--steps=215", "--cpu_replicas=2", "--accumulate=2", "--checkpoint_every=7")
-    assert logged_steps("run")[-3:] == [200, 210, 215]
+    recipe("bert_pretrain", *flags, "--steps=815", "--cpu_replicas=2", "--accumulate=2", "--checkpoint_every=7")
+    assert logged_steps("run")[-3:] == [800, 810, 815]
 
 
 def test_minutes_come_to_steps_once(recipe, pretraining):
@@ -142,8 +144,8 @@ def test_a_run_may_live_in_a_remote_folder(recipe, pretraining, tmp_path):
 
 def test_a_command_with_overwrite_resumes_its_own_run_and_its_timing(recipe, pretraining, monkeypatch):
     flags = [*pretraining, "--output_dir=run", "--overwrite", "--minutes=600"]
-    monkeypatch.setattr(Progress, "on_train_batch_begin", lambda *_: signal.raise_signal(signal.SIGINT))
-    monkeypatch.setattr(Progress, "on_train_batch_end", lambda *_: None)
+    monkeypatch.setattr(Progress, "on_train_batch_begin", lambda *_, logs: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(Progress, "on_train_batch_end", lambda *_, logs: None)
     for step in (1, 2):
         assert bert_pretrain.main(flags) == 130
         config = json.loads(Path(f"run/checkpoints/step-0000000{step}/config.json").read_text())
