@@ -12,7 +12,7 @@ import tensorflow as tf
 import kzoo
 from kzoo import InputError
 from kzoo.data.cache import TokenCache, default_cache_dir, tokenize_corpus
-from kzoo.data.masked_lm import weighted_sources
+from kzoo.data.masked_lm import TRAINING_MASK_RATE, VALIDATION_MASK_RATE, weighted_sources
 from kzoo.io import Corpus
 from kzoo.io.writing import is_local
 from kzoo.tasks import MaskedLM
@@ -83,7 +83,11 @@ def run(options: Options) -> None:
         baseline = unigram_loss(data.facts["token_counts"], held_out.facts["token_counts"], tokenizer)
         budget = Budget(options, data.steps_per_epoch, _DEFAULT_EPOCHS * data.steps_per_epoch, len(held_out) / 3)
         validation = Validation(score, budget, lambda steps: options.valid_every or max(10, -(-steps // 10)))
-        training.fit(model, data, options, path, budget, validation, baseline)
+        rates = options.mask_rate or TRAINING_MASK_RATE, VALIDATION_MASK_RATE
+        caption = "Training masks {:.0%} of the tokens and validation {:.0%}. More masks are harder to fill.".format(
+            *rates
+        )
+        training.fit(model, data, options, path, budget, validation, baseline=baseline, caption=caption)
         results = {"step": model.run.step, **(validation.last or score(None)), "unigram_loss": baseline}
         training.publish(model, options, path, results, _report(results, model, held_out))
     if is_chief(strategy):

@@ -8,7 +8,7 @@ from matplotlib.ticker import MaxNLocator
 _TRAINING, _VALIDATION, _BASELINE = "#0072B2", "#D55E00", "#666666"  # safe for colour-blind readers
 
 
-def draw_curves(rows: list[dict[str, float]], metric: str, baseline: float | None) -> bytes:
+def draw_curves(rows: list[dict[str, float]], metric: str, baseline: float | None = None, caption: str = "") -> bytes:
     """A PNG of the loss, `metric` and the learning rate, by step."""
     figure = Figure(figsize=(12, 3.8), dpi=110, layout="constrained")
     second = "accuracy" if metric == "loss" and "accuracy" in rows[-1] else metric
@@ -27,6 +27,8 @@ def draw_curves(rows: list[dict[str, float]], metric: str, baseline: float | Non
             axes.set_ylim(bottom=0)
         else:
             axes.legend()
+    if caption:
+        figure.supxlabel(caption, fontsize="medium", parse_math=False)
     picture = io.BytesIO()
     figure.savefig(picture, format="png")
     return picture.getvalue()

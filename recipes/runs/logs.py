@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -12,7 +13,6 @@ import tensorflow as tf
 from kzoo.io.folder import CONFIG
 from kzoo.io.writing import make_folder, os_errors, read_file, remove, write_files
 from kzoo.training.run import add_terms, means
-from recipes.runs.curves import draw_curves
 from recipes.runs.folder import CURVES, METRICS, TENSORBOARD
 
 Row = dict[str, float]
@@ -23,9 +23,9 @@ _STEPS_PER_ROW = 10
 class RunLog(keras.callbacks.Callback):
     """Each row holds the training means since the row before, and any validation at its step."""
 
-    def __init__(self, folder: str, metric: str, baseline: float | None = None) -> None:
+    def __init__(self, folder: str, draw: Callable[[list[Row]], bytes]) -> None:
         super().__init__()
-        self._folder, self._metric, self._baseline = folder, metric, baseline
+        self._folder, self._draw = folder, draw
         self._pending: dict[str, np.ndarray] = {}
 
     def get_state(self) -> dict[str, Any]:
@@ -67,7 +67,7 @@ class RunLog(keras.callbacks.Callback):
             file.write(json.dumps(row) + "\n")
         self._summarise([row])
         if validation:
-            write_files(self._folder, {CURVES: draw_curves(self._rows, self._metric, self._baseline)})
+            write_files(self._folder, {CURVES: self._draw(self._rows)})
 
     def on_train_end(self, logs: Any = None) -> None:
         self._writer.close()

@@ -1,6 +1,7 @@
 """Compiles and fits a task as the flags say, and writes the finished model."""
 
 import dataclasses
+import functools
 import logging
 import shlex
 import time
@@ -17,6 +18,7 @@ from kzoo.training.cluster import is_chief
 from recipes.cli import console
 from recipes.cli.command import Options
 from recipes.runs.budget import Budget
+from recipes.runs.curves import draw_curves
 from recipes.runs.folder import CARD, RESULTS, write_json
 from recipes.runs.logs import RunLog
 from recipes.runs.progress import Progress
@@ -56,15 +58,16 @@ def fit(
     folder: str,
     budget: Budget,
     validation: Validation,
-    baseline: float | None = None,
+    **picture: Any,
 ) -> Checkpoint:
+    """`picture` holds further arguments of `draw_curves`."""
     mode = "min" if validation.lower_is_better else "max"
     checkpoint = Checkpoint(folder, options.checkpoint_every, monitor=f"val_{validation.metric}", mode=mode)  # type: ignore[arg-type]
     with console.progress() as show:
         callbacks = [budget, validation, checkpoint]
         if is_chief(model.distribute_strategy):
             callbacks = [budget, Progress(show, data.facts["tokens_per_step"]), validation, checkpoint]
-            callbacks.append(RunLog(folder, validation.metric, baseline))
+            callbacks.append(RunLog(folder, functools.partial(draw_curves, metric=validation.metric, **picture)))
         started, first_step = time.monotonic(), model.run.step
         model.fit(data, steps_per_epoch=_OPEN_ENDED, callbacks=callbacks, verbose=0)
     if steps := model.run.step - first_step:
