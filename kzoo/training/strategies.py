@@ -1,10 +1,11 @@
 """Choosing a `tf.distribute` strategy."""
 
 import contextlib
+import faulthandler
 import json
 import logging
 import os
-import threading
+import subprocess
 from collections.abc import Iterator
 
 import tensorflow as tf
@@ -85,6 +86,7 @@ def _split_cpu(count: int) -> list[str]:
 def _join_workers(timeout: float) -> tf.distribute.Strategy:
     if not _tasks_in_tf_config():
         raise InputError("--strategy=multi_worker needs TF_CONFIG. On one machine, use python -m recipes.launch.")
+    log.info("Waiting for the other workers")
     options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=timeout)
     with _exit_after(
         timeout, f"Not every worker in TF_CONFIG started within {timeout:g} seconds. Start them all again."
@@ -94,16 +96,14 @@ def _join_workers(timeout: float) -> tf.distribute.Strategy:
 
 @contextlib.contextmanager
 def _exit_after(seconds: float, message: str) -> Iterator[None]:
-    """TensorFlow waits for absent workers in native code, where no exception can reach."""
+    """TensorFlow waits for absent workers in native code, holding the GIL, so no Python thread could stop it.
 
-    def give_up() -> None:
-        log.error(message)
-        os._exit(1)
-
-    timer = threading.Timer(seconds, give_up)
-    timer.daemon = True
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
+    `faulthandler` has a timer that needs no GIL. A small process turns its traceback into the message.
+    """
+    reporter = ["sh", "-c", 'if [ -n "$(cat)" ]; then echo "$0" >&2; fi', f"Error: {message}"]
+    with subprocess.Popen(reporter, stdin=subprocess.PIPE) as process:
+        faulthandler.dump_traceback_later(seconds, exit=True, file=process.stdin)  # type: ignore[arg-type]
+        try:
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
