@@ -25,9 +25,11 @@ setup(
         "matplotlib>=3.8",
         "numpy>=2",
         "rich>=13",
+        "sacrebleu>=2.4",
         "safetensors>=0.4",
         "scikit-learn>=1.4",
         "scipy>=1.12",
+        "sentencepiece>=0.2",
         "tensorboard>=2.22",
     ],
     extras_require={

@@ -1,6 +1,6 @@
 """kzoo: attention models and pretraining recipes for Keras 3 and TensorFlow."""
 
-from kzoo import data, io, layers, models, tasks, tokenizers, training
+from kzoo import data, decoding, io, layers, models, tasks, tokenizers, training
 from kzoo.errors import InputError
 from kzoo.formats import load, save
 from kzoo.runtime import tune_process
@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 __all__ = [
     "InputError",
     "data",
+    "decoding",
     "io",
     "layers",
     "load",

@@ -16,7 +16,7 @@ from recipes.cli import command, flags
 def main(argv: Sequence[str]) -> int:
     definitions = [
         *flags.training(),
-        *flags.new_model(),
+        *flags.new_encoder(),
         flags.text("model", "A model folder to go on from, instead of a --preset."),
         flags.number("mask_rate", "The share of tokens masked in training. Validation always masks 0.15."),
         flags.switch("whole_word", "Mask whole words."),

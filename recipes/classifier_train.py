@@ -12,7 +12,7 @@ from recipes.cli import command, flags
 
 
 def main(argv: Sequence[str]) -> int:
-    definitions = [*flags.training(), *flags.new_model(), *flags.classifying(), *flags.reading()]
+    definitions = [*flags.training(), *flags.new_encoder(), *flags.classifying(), *flags.reading()]
     return command.run("classify", command.parse("classifier_train", __doc__, definitions, argv))
 
 

@@ -1,6 +1,7 @@
-"""Scores a model on labelled data or, for a pretrained one, on raw text. Prints one JSON object.
+"""Scores a model on labelled data, parallel text or raw text, as suits it. Prints one JSON object.
 
 python -m recipes.evaluate --model=runs/classifier --data=test.csv
+python -m recipes.evaluate --model=runs/translator --data=test.en --reference=test.de
 """
 
 import sys
@@ -13,12 +14,14 @@ def main(argv: Sequence[str]) -> int:
     definitions = [
         flags.text("model", "A model folder."),
         flags.text("data", "Files, folders or globs, with commas between."),
-        flags.text("reference", "The labels, one a line, if --data holds only texts."),
+        flags.text("reference", "The labels or the translations, one a line, if --data holds only texts."),
         flags.whole("batch_size", "Rows computed at once.", 32),
         flags.precision("float32"),
         flags.cache(),
         *flags.corpus(),
         *flags.reading(),
+        *flags.parallel_columns(),
+        *flags.decoding(),
     ]
     return command.run("evaluate", command.parse("evaluate", __doc__, definitions, argv))
 

@@ -3,7 +3,8 @@
   echo 'A fine film.' | python -m recipes.predict --model=runs/classifier
   python -m recipes.predict --model=runs/classifier --input=new.csv --keep_columns=id
 
-A pretrained model fills in each [MASK].
+A BERT fills in each [MASK]. A language model or a translator gives what it writes under `text`, and shows it as it
+goes if you type at it.
 """
 
 import sys
@@ -19,7 +20,9 @@ def main(argv: Sequence[str]) -> int:
         flags.text("keep_columns", "Columns to copy into each result, with commas between."),
         flags.whole("batch_size", "Rows computed at once.", 32),
         flags.precision("float32"),
+        *flags.decoding(),
         *flags.reading(),
+        flags.text("source_column", "The same as --text_column."),
     ]
     return command.run("predict", command.parse("predict", __doc__, definitions, argv))
 

@@ -1,7 +1,9 @@
 """`tf.data` pipelines, one for each objective. Their batches are Keras's `(inputs, targets, weights)`."""
 
+from kzoo.data.causal_lm import causal_lm
 from kzoo.data.classification import classification
 from kzoo.data.masked_lm import masked_lm
 from kzoo.data.splits import split_examples
+from kzoo.data.translation import translation
 
-__all__ = ["classification", "masked_lm", "split_examples"]
+__all__ = ["causal_lm", "classification", "masked_lm", "split_examples", "translation"]

@@ -14,6 +14,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import filelock
 import numpy as np
@@ -42,6 +43,7 @@ class TokenCache:
     counts: list[int]  # how often each id occurs
     documents: int
     fingerprint: str
+    text_bytes: float = 0  # known for a language model's stream
 
     @property
     def tokens(self) -> int:
@@ -68,20 +70,34 @@ def tokenize_corpus(
 
     The work is done only if `cache_dir` has no whole cache for this text and this tokenizer.
     """
-    key = hashlib.sha256(f"{_LAYOUT} {corpus.fingerprint()} {tokenizer.fingerprint()} {hold_out}".encode()).hexdigest()
+    description = f"{corpus.fingerprint()} {tokenizer.fingerprint()} {hold_out}"
+    parts = cached(description, cache_dir, lambda folder: _build(folder, corpus, tokenizer, hold_out))
+    return parts[0], parts[1] if hold_out else None
+
+
+def cached(
+    description: str, cache_dir: str | os.PathLike | None, build: Callable[[str], dict[str, Any]]
+) -> list[TokenCache]:
+    """The parts of the cache so described. If it is absent, `build(folder)` writes them and returns their index."""
+    key = hashlib.sha256(f"{_LAYOUT} {description}".encode()).hexdigest()
     cache_dir = os.fspath(cache_dir or default_cache_dir())
     folder = os.path.join(os.path.abspath(cache_dir) if is_local(cache_dir) else cache_dir, f"tokens-{key[:24]}")
     if parts := _open(folder, key):
         log.info("Reusing the tokens in %s", folder)
-        return parts[0], parts[1] if hold_out else None
+        return parts
     make_folder(cache_dir)
     with filelock.FileLock(folder + ".lock") if is_local(folder) else contextlib.nullcontext():
         if not _open(folder, key):  # another run may have held the lock
             log.info("Tokenizing into %s", folder)
             with staged_folder(folder) as staging:
-                _build(staging, corpus, tokenizer, hold_out)
-    parts = _open(folder, key)
-    return parts[0], parts[1] if hold_out else None
+                write_files(staging, {_INDEX: json.dumps(build(staging)).encode()})
+    return _open(folder, key)
+
+
+def require_tokenizer(cache: TokenCache, tokenizer: Tokenizer) -> TokenCache:
+    if len(cache.counts) != tokenizer.vocab_size:
+        raise InputError("This cache was made with another tokenizer.")
+    return cache
 
 
 def _dtype(vocab_size: int) -> np.dtype:
@@ -101,10 +117,10 @@ def _open(folder: str, key: str) -> list[TokenCache]:
     return parts if whole else []
 
 
-def _build(folder: str, corpus: Corpus, tokenizer: Tokenizer, hold_out: bool) -> None:
-    train, held = (_ShardWriter(folder, name, tokenizer.vocab_size) for name in ("train", "held"))
-    documents = (ids for ids in _tokenized(corpus, tokenizer) if ids.size)
-    for ids in _without_held_out(documents, held.add) if hold_out else documents:
+def _build(folder: str, corpus: Corpus, tokenizer: Tokenizer, hold_out: bool) -> dict[str, Any]:
+    train, held = (ShardWriter(folder, name, tokenizer.vocab_size) for name in ("train", "held"))
+    documents = (ids for ids in tokenized(corpus, tokenizer) if ids.size)
+    for ids in without_held_out(documents, held.add) if hold_out else documents:
         train.add(ids)
     if not train.documents and held.documents:
         raise InputError(
@@ -112,11 +128,10 @@ def _build(folder: str, corpus: Corpus, tokenizer: Tokenizer, hold_out: bool) ->
         )
     if not train.documents:
         raise InputError("The corpus is empty: the tokenizer finds no token in it.")
-    index = {"train": train.finish(), **({"held": held.finish()} if hold_out else {})}
-    write_files(folder, {_INDEX: json.dumps(index).encode()})
+    return {"train": train.finish(), **({"held": held.finish()} if hold_out else {})}
 
 
-def _tokenized(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+def tokenized(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
     """Each text's ids, in order. TensorFlow lets go of the GIL, so threads use all the cores."""
     encode = tf.function(lambda batch: tokenizer(batch), autograph=False)
     encode = encode.get_concrete_function(tf.TensorSpec([None], tf.string))
@@ -148,7 +163,7 @@ def _batched(texts: Iterable[str]) -> Iterator[list[str]]:
         yield batch
 
 
-def _without_held_out(documents: Iterable[np.ndarray], hold: Callable[[np.ndarray], None]) -> Iterator[np.ndarray]:
+def without_held_out(documents: Iterable[np.ndarray], hold: Callable[[np.ndarray], None]) -> Iterator[np.ndarray]:
     """Holds the documents with the highest hashes: a fair sample in one pass, with duplicates on one side."""
     held: dict[bytes, list[np.ndarray]] = {}
     hashes: list[bytes] = []  # a heap of the keys of `held`
@@ -178,7 +193,7 @@ def _without_held_out(documents: Iterable[np.ndarray], hold: Callable[[np.ndarra
             hold(ids)
 
 
-class _ShardWriter:
+class ShardWriter:
     def __init__(self, folder: str, name: str, vocab_size: int) -> None:
         self._folder, self._name, self._vocab_size = folder, name, vocab_size
         self._buffer, self._filled = np.empty(SHARD_TOKENS, _dtype(vocab_size)), 0
@@ -190,12 +205,31 @@ class _ShardWriter:
         """A document that crosses into the next shard is closed and opened again, so shards go in any order."""
         self.documents += 1
         while ids.size:
-            if self._filled + 3 > SHARD_TOKENS:
-                self._flush()
+            self.make_room(3)
             start, size = self._filled + 1, min(ids.size, SHARD_TOKENS - self._filled - 2)
             self._buffer[start : start + size], ids = ids[:size], ids[size:]
             self._buffer[start - 1], self._buffer[start + size] = self._vocab_size, self._vocab_size + 1
             self._filled += size + 2
+
+    def extend(self, ids: np.ndarray) -> None:
+        """Adds to one long stream. A shard starts with the last id of the one before, so no two are parted."""
+        if not self._filled:
+            self._buffer[:2], self._filled = (self._vocab_size, self._vocab_size + 1), 2
+        while ids.size:
+            if self._filled == SHARD_TOKENS:
+                last = self._buffer[-2]
+                self._flush()
+                self._buffer[1], self._filled = last, 3
+                self._counts[last] -= 1
+            start, size = self._filled - 1, min(ids.size, SHARD_TOKENS - self._filled)
+            self._buffer[start : start + size], ids = ids[:size], ids[size:]
+            self._buffer[start + size] = self._vocab_size + 1
+            self._filled += size
+
+    def make_room(self, size: int) -> None:
+        """Sees to it that the next `size` ids and marks share a shard."""
+        if self._filled + size > SHARD_TOKENS:
+            self._flush()
 
     def _flush(self) -> None:
         shard, self._filled = self._buffer[: self._filled], 0
@@ -203,6 +237,6 @@ class _ShardWriter:
         self._sizes.append(shard.size)
         self._counts += np.bincount(shard, minlength=self._counts.size)
 
-    def finish(self) -> dict[str, object]:
+    def finish(self) -> dict[str, Any]:
         self._flush()
         return {"shard_sizes": self._sizes, "counts": self._counts[:-2].tolist(), "documents": self.documents}

@@ -100,6 +100,7 @@ def classification(
     else:
         dataset = in_order()
     dataset.facts = {
+        "task": "classifier",
         "seq_len": seq_len,
         "tokens_per_step": float(np.sum(lengths.numpy(), dtype=np.int64)) / steps,
         "windows": windows,

@@ -6,16 +6,16 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from kzoo.data.cache import TokenCache, tokenize_corpus
-from kzoo.data.chunks import Chunks, each_once, mixed_stream
+from kzoo.data.cache import TokenCache, require_tokenizer, tokenize_corpus
+from kzoo.data.chunks import Chunks, each_once, mixed_stream, within_documents
 from kzoo.data.masking import mask_tokens
+from kzoo.data.mixtures import mixed_counts, weighted_sources
 from kzoo.data.rows import packed_rows, sentence_pair_rows
-from kzoo.data.seeking import FOREVER, finish, key_of, no_autograph, require_positive, seekable
+from kzoo.data.seeking import FOREVER, finish, in_full_batches, key_of, no_autograph, require_positive, seekable
 from kzoo.errors import InputError
-from kzoo.io import Corpus, Source, split_sources
+from kzoo.io import Corpus, Source
 from kzoo.tokenizers import Tokenizer
 
 TRAINING_MASK_RATE = 0.4
@@ -54,6 +54,8 @@ def masked_lm(
     """
     mask_rate = mask_rate if mask_rate is not None else TRAINING_MASK_RATE if training else VALIDATION_MASK_RATE
     require_positive(batch_size=batch_size)
+    if tokenizer.mask_id is None:
+        raise InputError(f"A {type(tokenizer).__name__} tokenizer has no mask token. Masked LMs need WordPiece.")
     if seq_len < 5:
         raise InputError(f"seq_len must be 5 or more, not {seq_len}.")
     if not 0 < mask_rate < 1:
@@ -64,7 +66,8 @@ def masked_lm(
         raise InputError("weights are for training: evaluation counts every row once.")
 
     caches = [_cached(source, tokenizer, cache_dir) for source in weighted_sources(text, weights)]
-    sources = [Chunks(cache, seq_len - 2 - next_sentence, within_documents=next_sentence) for cache in caches]
+    length = seq_len - 2 - next_sentence
+    sources = [Chunks(cache, length, within_documents(cache, length) if next_sentence else None) for cache in caches]
     shares = list(weights or [source.per_epoch for source in sources])
     rows = sum(source.per_epoch for source in sources)
 
@@ -96,48 +99,19 @@ def masked_lm(
         one_pass = functools.partial(masked_lm, caches, tokenizer, training=False, **shape)
         dataset = seekable(from_step(0).apply(tf.data.experimental.assert_cardinality(-1)), from_step, steps, one_pass)
     else:
-        dataset = _one_pass(each_once(sources, seed), make_batch, batch_size, steps)
-    counts = sum(share * np.array(c.counts) / c.tokens for share, c in zip(shares, caches, strict=True))
-    total = sum(cache.tokens for cache in caches)
+        # Masks are drawn for fixed groups of rows, so that runs compare whatever their batch size.
+        masked = each_once(sources, seed).batch(64).enumerate().map(make_batch).unbatch()
+        dataset = in_full_batches(masked, batch_size, steps)
     dataset.facts = {
+        "task": "masked_lm",
         "seq_len": seq_len,
         "tokens_per_step": batch_size * seq_len,
-        "token_counts": counts * total / sum(shares),
+        "token_counts": mixed_counts(caches, shares),
     }
     return dataset
 
 
-def _one_pass(chunks: tf.data.Dataset, make_batch: Any, batch_size: int, steps: int) -> tf.data.Dataset:
-    """Masks are drawn for fixed groups of rows, so that runs compare whatever their batch size."""
-    rows = chunks.batch(64).enumerate().map(make_batch).unbatch().batch(batch_size)
-
-    def fill(*batch: Any) -> Any:
-        # Rows of weight 0 keep the last batch's shape, which saves a compilation.
-        def padded(x: tf.Tensor) -> tf.Tensor:
-            x = tf.pad(x, [[0, batch_size - tf.shape(x)[0]]] + [[0, 0]] * (x.shape.rank - 1))
-            return tf.ensure_shape(x, [batch_size, *x.shape[1:]])
-
-        return tf.nest.map_structure(padded, batch)
-
-    return finish(rows.map(fill).apply(tf.data.experimental.assert_cardinality(steps)))
-
-
-def weighted_sources(text: Any, weights: Sequence[float] | None) -> list[Any]:
-    """`text` as sources that are cached apart. With no `weights`, a list of paths is one."""
-    if weights is None:
-        are_open = isinstance(text, list | tuple) and any(isinstance(item, Corpus | TokenCache) for item in text)
-        return list(text) if are_open else [text]
-    sources = split_sources(text) if isinstance(text, str | os.PathLike) else list(text)
-    if len(sources) != len(weights):
-        raise InputError(f"There are {len(sources)} sources and {len(weights)} weights. Give one weight for each.")
-    if not all(0 < weight < math.inf for weight in weights):
-        raise InputError(f"Each source's weight must be above 0, but they are {list(weights)}.")
-    return sources
-
-
 def _cached(text: Any, tokenizer: Tokenizer, cache_dir: str | os.PathLike | None) -> TokenCache:
     if isinstance(text, TokenCache):
-        if len(text.counts) != tokenizer.vocab_size:
-            raise InputError("This cache was made with another tokenizer.")
-        return text
+        return require_tokenizer(text, tokenizer)
     return tokenize_corpus(text if isinstance(text, Corpus) else Corpus(text), tokenizer, cache_dir)[0]

@@ -39,6 +39,17 @@ def finish(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset.prefetch(2).with_options(options)
 
 
+def in_full_batches(rows: tf.data.Dataset, batch_size: int, steps: int) -> tf.data.Dataset:
+    """Rows of weight 0 keep the last batch's shape, which saves a compilation."""
+
+    def padded(x: tf.Tensor) -> tf.Tensor:
+        x = tf.pad(x, [[0, batch_size - tf.shape(x)[0]]] + [[0, 0]] * (x.shape.rank - 1))
+        return tf.ensure_shape(x, [batch_size, *x.shape[1:]])
+
+    batches = rows.batch(batch_size).map(lambda *batch: tf.nest.map_structure(padded, batch))
+    return finish(batches.apply(tf.data.experimental.assert_cardinality(steps)))
+
+
 def seekable(
     dataset: tf.data.Dataset,
     from_step: Callable[[int], tf.data.Dataset],

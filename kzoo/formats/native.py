@@ -11,14 +11,14 @@ import tensorflow as tf
 from kzoo.errors import InputError
 from kzoo.io.checkpoints import OPTIMIZER, newest_checkpoint
 from kzoo.io.folder import CONFIG, WEIGHTS, Folder, has_config, read_config, read_folder, write_folder
-from kzoo.models.encoder import EncoderConfig
+from kzoo.models.backbone import BackboneConfig
 from kzoo.models.presets import ARCHITECTURES, from_config
-from kzoo.tasks import Classifier, MaskedLM, Task
+from kzoo.tasks import CausalLM, Classifier, MaskedLM, Seq2Seq, Task
 from kzoo.tokenizers import Tokenizer
 from kzoo.training.cluster import is_chief
 from kzoo.training.weights import get_arrays, named_weights, set_arrays
 
-_TASKS: dict[str, type[Task]] = {task.kind: task for task in (MaskedLM, Classifier)}
+_TASKS: dict[str, type[Task]] = {task.kind: task for task in (MaskedLM, Classifier, CausalLM, Seq2Seq)}
 
 
 def save(model: Task, path: str | os.PathLike) -> None:
@@ -82,7 +82,7 @@ def open_folder(path: str | os.PathLike, with_weights: bool = True) -> tuple[str
     raise InputError(f"{path} is not a model folder: it has no {CONFIG}, and no checkpoint.")
 
 
-def parts_of(folder: Folder, path: str) -> tuple[EncoderConfig, Tokenizer | None]:
+def parts_of(folder: Folder, path: str) -> tuple[BackboneConfig, Tokenizer | None]:
     """The backbone's config and the tokenizer."""
     with _config_faults(path):
         backbone, tokenizer = dict(folder.config["backbone"]), folder.config["tokenizer"]

@@ -4,6 +4,17 @@ from kzoo.io.corpus import Corpus
 from kzoo.io.examples import Examples, read_examples
 from kzoo.io.inputs import InputRow, read_inputs
 from kzoo.io.options import ReadOptions
+from kzoo.io.parallel import ParallelText
 from kzoo.io.sources import Source, split_sources
 
-__all__ = ["Corpus", "Examples", "InputRow", "ReadOptions", "Source", "read_examples", "read_inputs", "split_sources"]
+__all__ = [
+    "Corpus",
+    "Examples",
+    "InputRow",
+    "ParallelText",
+    "ReadOptions",
+    "Source",
+    "read_examples",
+    "read_inputs",
+    "split_sources",
+]

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from kzoo.errors import InputError
 from kzoo.io.cells import as_number, fold, is_continuous
-from kzoo.io.names import LABELS, PAIRS, SURE_LABELS, TEXTS, is_id, plain
+from kzoo.io.names import LABELS, PAIRS, SOURCES_AND_TARGETS, SURE_LABELS, TEXTS, is_id, plain
 from kzoo.io.notes import Notes, listing
 from kzoo.io.options import ReadOptions
 from kzoo.io.table import Table
@@ -60,6 +60,22 @@ def _choose_texts(table: Table, options: ReadOptions, paired: bool | None, taken
     if len(chosen) != 1:
         raise _toss_up(table, "the text", "--text_column (and --pair_column, for pairs)")
     return chosen
+
+
+def source_and_target_columns(table: Table, options: ReadOptions) -> list[int]:
+    flags = {"--source_column": options.source_column, "--target_column": options.target_column}
+    source, target = (table.find(name, flag) if name else None for flag, name in flags.items())
+    if source is not None and target is not None:
+        if source == target:
+            raise InputError("--source_column and --target_column name the same column.")
+        return [source, target]
+    by_name = {plain(name): index for index, name in enumerate(table.columns)}
+    usual = [[by_name[a], by_name[b]] for a, b in SOURCES_AND_TARGETS if {a, b} <= by_name.keys()]
+    worded = [at for at, name in enumerate(table.columns) if not is_id(name) and not _is_numeric(table.sample(at))]
+    for both in (*usual, [index for index in worded if table.sample(index)]):
+        if len(both) == 2 and {source, target} - {None} <= set(both):
+            return both[::-1] if source == both[1] or target == both[0] else both
+    raise _toss_up(table, "the source and the target", "--source_column and --target_column")
 
 
 def named_label_columns(table: Table, options: ReadOptions) -> list[int]:

@@ -1,6 +1,5 @@
 """Raw text for pretraining, as a stream of documents."""
 
-import hashlib
 import os
 from collections.abc import Iterator
 from itertools import pairwise
@@ -8,10 +7,18 @@ from itertools import pairwise
 from kzoo.errors import InputError
 from kzoo.io.cells import as_text
 from kzoo.io.columns import note_columns, text_columns
-from kzoo.io.files import File, reading
+from kzoo.io.files import File
 from kzoo.io.lines import look_ahead, read_lines
 from kzoo.io.notes import Notes, Skipped
-from kzoo.io.opening import are_small_texts, format_of, looks_like_table, open_table, table_from_lines
+from kzoo.io.opening import (
+    MANY_FILES,
+    are_small_texts,
+    fingerprint_of,
+    format_of,
+    looks_like_table,
+    open_table,
+    table_from_lines,
+)
 from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
 from kzoo.io.sources import Source, describe, list_files
 from kzoo.io.table import Table
@@ -26,11 +33,20 @@ _MEANINGS = {
 }
 
 
-class Corpus:
-    """The documents of a source, as non-empty strings. Each pass streams them afresh, in the same order."""
+class Unfinished(str):
+    """A part of a document that goes on in the next string."""
 
-    def __init__(self, source: Source, options: ReadOptions = DEFAULT_OPTIONS) -> None:
-        self._options = options
+
+class Corpus:
+    """The documents of a source, as non-empty strings. Each pass streams them afresh, in the same order.
+
+    With `verbatim`, as a language model needs, a file of plain text is one document with all its spaces and line
+    breaks. A long one comes in several strings, all but the last of which are `Unfinished`.
+    """
+
+    def __init__(self, source: Source, options: ReadOptions = DEFAULT_OPTIONS, *, verbatim: bool = False) -> None:
+        self._options, self._verbatim = options, verbatim
+        self.is_stream = False  # Whether the text is a few verbatim files, and not many documents.
         self._notes = Notes()
         self._files = list_files(source, self._notes)
         self._progress = (0, self._files[0])  # The bytes in finished files, and the file being read.
@@ -71,14 +87,7 @@ class Corpus:
         """A hash of the files' content and of how it is read. It reads every byte; paths and times do not count."""
         options = self._options
         settings = (options.encoding, options.encoding_errors, options.text_column, options.pair_column, options.sheet)
-        digest = hashlib.sha256(repr((*settings, self._kind)).encode())
-        for file in self._files:
-            content = hashlib.sha256()
-            with reading(file.path), file.open_stored() as stored:
-                while block := stored.read(1 << 20):
-                    content.update(block)
-            digest.update(format_of(file).encode() + content.digest())
-        return digest.hexdigest()
+        return fingerprint_of(self._files, (*settings, self._kind, *["verbatim"] * self._verbatim))
 
     def _documents(self, file: File, skipped: Skipped) -> Iterator[str]:
         options, kind = self._options, self._kind
@@ -88,6 +97,10 @@ class Corpus:
         named = [options.text_column] if options.text_column else []
         if (named or kind == "auto") and looks_like_table(start, named):
             return self._cells(table_from_lines(file, lines, options, self._notes), skipped)
+        if self._verbatim and kind in ("auto", "files"):
+            self.is_stream |= len(self._files) < MANY_FILES
+            self._notes.say(file.path, "each file is one stream of text, line breaks and all (--documents=files).")
+            return _verbatim(lines)
         if kind == "auto":
             kind = "paragraphs" if _has_paragraphs(start) else "lines"
         if self._options.documents == "auto":
@@ -111,6 +124,21 @@ def _has_paragraphs(lines: list[str]) -> bool:
     filled = [bool(line.strip()) for line in lines]
     gaps = sum(after and not before for before, after in pairwise([False, *filled])) - 1
     return gaps > 0 and sum(filled) <= gaps * (10 if gaps < 3 else 200)
+
+
+def _verbatim(lines: Iterator[str]) -> Iterator[str]:
+    """Cuts only where a space follows a word, since no token reaches over that."""
+    held: list[str] = []
+    size, is_started = 0, False
+    for line in lines:
+        held.append(line + "\n")
+        size += len(line) + 1
+        if size >= MAX_JOINED and line.strip():
+            text = "".join(held)
+            yield (words := Unfinished(text.rstrip()))
+            held, size, is_started = [text[len(words) :]], 0, True
+    if (text := "".join(held)).strip() or is_started:
+        yield text
 
 
 def _joined(lines: Iterator[str], split_at_blanks: bool) -> Iterator[str]:

@@ -17,6 +17,22 @@ PAIRS = (
     ("question", "passage"),
     ("query", "passage"),
 )
+SOURCES_AND_TARGETS = (
+    *((source, target) for source in ("source", "input") for target in ("target", "output")),
+    *((source, "summary") for source in ("dialogue", "article", "document", "text")),
+    *(("prompt", target) for target in ("response", "completion")),
+    ("src", "tgt"),
+    ("src", "trg"),
+    ("sourcetext", "targettext"),
+    ("inputtext", "targettext"),
+    ("article", "highlights"),
+    ("question", "answer"),
+)
+LANGUAGES = frozenset(
+    {"en", "eng", "english", "de", "deu", "german", "deutsch", "fr", "fra", "french", "es", "spa", "spanish"}
+    | {"it", "italian", "pt", "portuguese", "nl", "dutch", "ru", "russian", "pl", "polish", "cs", "czech"}
+    | {"zh", "chinese", "ja", "japanese", "ko", "korean", "ar", "arabic", "hi", "hindi", "tr", "turkish"}
+)
 SURE_LABELS = frozenset({"label", "labels", "goldlabel"})
 LABELS = SURE_LABELS | {"class", "category", "target", "sentiment", "intent", "topic", "tags", "score", "rating"}
 IDS = frozenset({"id", "idx", "index", "uid", "guid"})

@@ -1,5 +1,6 @@
 """Opens a file, or several line-aligned ones, as a table."""
 
+import hashlib
 import os
 import re
 import statistics
@@ -8,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from kzoo.errors import InputError
 from kzoo.io.binary import parquet_records, tfrecord_records, worksheet_rows
 from kzoo.io.delimited import delimited_table
-from kzoo.io.files import File
+from kzoo.io.files import File, reading
 from kzoo.io.grids import MAX_TITLE_ROWS, table_from_grid
 from kzoo.io.lines import look_ahead, read_lines
 from kzoo.io.names import plain
@@ -40,6 +41,18 @@ def format_of(file: File) -> str:
     """The table format that the file's extension stands for, or "text"."""
     name = re.sub(r"[-.]\d+(-of-\d+)?$", "", file.name)  # Shards are numbered after the extension.
     return _FORMATS.get(os.path.splitext(name)[1][1:].lower(), "text")
+
+
+def fingerprint_of(files: Sequence[File], settings: object) -> str:
+    """A hash of the files' content and format, and of `settings`."""
+    digest = hashlib.sha256(repr(settings).encode())
+    for file in files:
+        content = hashlib.sha256()
+        with reading(file.path), file.open_stored() as stored:
+            while block := stored.read(1 << 20):
+                content.update(block)
+        digest.update(format_of(file).encode() + content.digest())
+    return digest.hexdigest()
 
 
 def are_small_texts(files: Sequence[File]) -> bool:
@@ -97,14 +110,19 @@ def names_a_file(files: Sequence[File], options: ReadOptions) -> bool:
 
 def aligned_table(files: Sequence[File], options: ReadOptions) -> Table:
     """A table with one file for each column."""
-    lengths = [_count_lines(file, options) for file in files]
-    # Blank lines at the end of a file shift nothing.
-    if max(filled for filled, _ in lengths) > min(total for _, total in lengths):
-        counts = [f"{file.path} has {total:,}" for file, (_, total) in zip(files, lengths, strict=True)]
-        raise InputError(f"Line-aligned files must have the same number of lines, but {listing(counts)}.")
+    if counts := misalignment(files, options):
+        raise InputError(f"Line-aligned files must have the same number of lines, but {counts}.")
     columns = zip(*(read_lines(file, options) for file in files), strict=False)
     rows = (Row(number, list(cells)) for number, cells in enumerate(columns, 1))
     return Table(" + ".join(file.path for file in files), column_names(files), rows, aliases=_aliases(files))
+
+
+def misalignment(files: Sequence[File], options: ReadOptions) -> str | None:
+    """The files' numbers of lines, if they differ. Blank lines at the end of a file shift nothing."""
+    lengths = [_count_lines(file, options) for file in files]
+    if max(filled for filled, _ in lengths) <= min(total for _, total in lengths):
+        return None
+    return listing([f"{file.path} has {total:,}" for file, (_, total) in zip(files, lengths, strict=True)])
 
 
 def _count_lines(file: File, options: ReadOptions) -> tuple[int, int]:

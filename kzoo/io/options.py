@@ -23,6 +23,8 @@ class ReadOptions:
     sheet: str | None = None
     documents: str = "auto"
     label_separator: str | None = None
+    source_column: str | None = None
+    target_column: str | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -40,7 +42,8 @@ class ReadOptions:
     def named_columns(self) -> list[str]:
         """The columns that the user asked for."""
         labels = (self.label_column or "").split(",")
-        return [name for name in (self.text_column, self.pair_column, *labels) if name]
+        names = self.text_column, self.pair_column, *labels, self.source_column, self.target_column
+        return [name for name in names if name]
 
 
 DEFAULT_OPTIONS = ReadOptions()

@@ -132,3 +132,15 @@ class DecoderBlock(_Block):
             x = self._leave(self.cross_attention_norm, x, update, training)
         x = self._feed_forward(x, training)
         return (x, weights) if return_weights else x
+
+    def decode(
+        self, x: Tensor, positions: Tensor, state: Any, memory: Any = None, source_tokens: Tokens | None = None
+    ) -> tuple[Tensor, Any]:
+        """The call for new tokens alone. `state` is its attention's, and `memory` its cross-attention's."""
+        update, state = self.attention.decode(self._enter(self.attention_norm, x), positions, state)
+        x = self._leave(self.attention_norm, x, update, training=False)
+        if self.cross_attention is not None:
+            normed = self._enter(self.cross_attention_norm, x)
+            update, _ = self.cross_attention.recall(normed, memory, {"positions": positions}, source_tokens)
+            x = self._leave(self.cross_attention_norm, x, update, training=False)
+        return self._feed_forward(x, training=False), state

@@ -3,15 +3,16 @@
 from typing import Any
 
 import keras
+import tensorflow as tf
 from keras import ops
 
 from kzoo.layers.part import Part, Shape, Tensor, register
 
 
-def project(x: Tensor, kernel: Tensor) -> Tensor:
+def project(x: Tensor, kernel: Tensor, transposed: bool = False) -> Tensor:
     """[..., in] times [in, out] as one 2-D product. A batched product has a far slower gradient on a CPU."""
-    flat = ops.matmul(ops.reshape(x, (-1, kernel.shape[0])), kernel)
-    return ops.reshape(flat, (*ops.shape(x)[:-1], kernel.shape[1]))
+    flat = tf.matmul(ops.reshape(x, (-1, x.shape[-1])), ops.cast(kernel, x.dtype), transpose_b=transposed)
+    return ops.reshape(flat, (*ops.shape(x)[:-1], flat.shape[1]))
 
 
 @register
@@ -30,7 +31,7 @@ class Linear(Part):
             self.bias = self.add_weight(name="bias", shape=(self.units,), initializer="zeros")
 
     def call(self, x: Tensor) -> Tensor:
-        x = project(x, self.kernel)
+        x = project(ops.cast(x, self.compute_dtype), self.kernel)
         return x + self.bias if self.use_bias else x
 
 
@@ -55,4 +56,4 @@ class Embedding(Part):
 
     def logits(self, x: Tensor) -> Tensor:
         """[..., D] -> [..., V]"""
-        return project(x, ops.transpose(ops.cast(self.embeddings, x.dtype)))
+        return project(x, self.embeddings, transposed=True)

@@ -8,8 +8,8 @@ import tensorflow as tf
 from kzoo.layers.part import Tensor
 
 
-def call_recomputed(layer: keras.layers.Layer, x: Tensor, **kwargs: Any) -> Tensor:
-    """`layer(x, **kwargs)`, with the same gradients.
+def call_recomputed(layer: keras.layers.Layer, *inputs: Tensor, **kwargs: Any) -> Tensor:
+    """`layer(*inputs, **kwargs)`, with the same gradients.
 
     Both passes run on a snapshot of the layer's variables. Its dropout seeds are among them, so both draw
     the same masks. The seeds do not advance: `Trainable` derives them afresh for each step.
@@ -19,8 +19,8 @@ def call_recomputed(layer: keras.layers.Layer, x: Tensor, **kwargs: Any) -> Tens
     state = [(v, tf.convert_to_tensor(v.value)) for v in layer.variables if id(v) not in trainable]
 
     @tf.recompute_grad
-    def forward(x: Tensor, *values: Tensor) -> Tensor:
-        with keras.StatelessScope([*state, *zip(weights, values, strict=True)]):
-            return layer(x, **kwargs)
+    def forward(*tensors: Tensor) -> Tensor:
+        with keras.StatelessScope([*state, *zip(weights, tensors[len(inputs) :], strict=True)]):
+            return layer(*tensors[: len(inputs)], **kwargs)
 
-    return forward(x, *(tf.cast(weight.value, weight.dtype) for weight in weights))
+    return forward(*inputs, *(tf.cast(weight.value, weight.dtype) for weight in weights))

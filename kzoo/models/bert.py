@@ -9,11 +9,12 @@ from keras import ops
 from kzoo import layers
 from kzoo.layers.part import Tensor, register
 from kzoo.layers.tokens import Tokens
-from kzoo.models.encoder import Encoder, EncoderConfig
+from kzoo.models.backbone import BackboneConfig
+from kzoo.models.encoder import Encoder
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BertConfig(EncoderConfig):
+class BertConfig(BackboneConfig):
     """The defaults are BERT-base."""
 
     segments: int = 2

@@ -12,7 +12,7 @@ from kzoo.errors import InputError
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """Whole numbers must be positive, other numbers not negative, and dropout rates below 1."""
+    """Whole numbers must be positive, other numbers not negative, and dropout and smoothing below 1."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -61,6 +61,6 @@ def _unmet(name: str, kind: Any, value: Any) -> str | None:
     if kind is int:
         return None if type(value) is int and value > 0 else "a whole number above 0"
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if name.endswith("dropout"):
+    if name.endswith(("dropout", "smoothing")):
         return None if is_number and 0 <= value < 1 else "a number from 0 to below 1"
     return None if is_number and 0 <= value < float("inf") else "a number, 0 or more"

@@ -10,13 +10,14 @@ from keras import ops
 from kzoo import layers
 from kzoo.errors import InputError
 from kzoo.layers.part import Tensor, register
-from kzoo.layers.positions import frequencies
 from kzoo.layers.tokens import Tokens
-from kzoo.models.encoder import Encoder, EncoderConfig
+from kzoo.models.backbone import BackboneConfig
+from kzoo.models.encoder import Encoder
+from kzoo.models.neighbours import aim_at_neighbours
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ModernBertConfig(EncoderConfig):
+class ModernBertConfig(BackboneConfig):
     """Block 0 and every `global_every`-th after it see the whole text; the others see `local_radius` each way."""
 
     vocab_size: int = 8192
@@ -35,7 +36,7 @@ class ModernBertConfig(EncoderConfig):
     pooling: Literal["mean", "first"] = "mean"
     # These two only set starting weights.
     embedding_init_std: float = 0.05
-    neighbour_prior: float = 6.0  # see `ModernBert._aim_at_neighbours`
+    neighbour_prior: float = 6.0  # see `aim_at_neighbours`
     # Transformers' ModernBERT has neither of these.
     norm: Literal["layer", "rms"] = "layer"
     query_key_norm: bool = False
@@ -84,8 +85,10 @@ class ModernBert(Encoder):
         self.final_norm = self._norm()
         self.build()
         if config.attention_bias:
+            heads = np.arange(config.heads)
+            offsets = (heads // 2 % 2 + 1) * np.where(heads % 2, 1, -1)  # 1 before, 1 after, 2 before, 2 after, ...
             for block in self.blocks:
-                self._aim_at_neighbours(block.attention)
+                aim_at_neighbours(block.attention, config.neighbour_prior, 0 * offsets, -offsets)
 
     def _norm(self) -> keras.layers.Layer:
         kind = layers.LayerNorm if self.config.norm == "layer" else layers.RMSNorm
@@ -111,24 +114,6 @@ class ModernBert(Encoder):
             self._norm(),
             dropout=config.dropout,
         )
-
-    def _aim_at_neighbours(self, attention: Any) -> None:
-        """Starts the heads looking at the tokens 1 before, 1 after, 2 before, 2 after, and so on.
-
-        With even attention a masked token knows nothing of its neighbours, and training idles at the unigram
-        loss until heads like these emerge. Under rotary positions, biases alone make one: if the key's bias is
-        the query's turned back by some offset, their product peaks at that offset. The peak's height is
-        `neighbour_prior`. Only the fastest-turning pairs of features are used; the rest stay free for content.
-        """
-        head_width = self.config.width // self.config.heads
-        speeds = frequencies(head_width, attention.positions.base)  # [E/2]
-        used = speeds > 0.1
-        size = used * np.sqrt(self.config.neighbour_prior * np.sqrt(head_width) / used.sum())
-        heads = np.arange(self.config.heads)
-        offsets = (heads // 2 % 2 + 1) * np.where(heads % 2, 1, -1)  # [H]
-        for projection, turn in ((attention.query, 0 * offsets), (attention.key, -offsets)):
-            angles = turn[:, None] * speeds  # [H, E/2]
-            projection.bias.assign(np.concatenate([size * np.cos(angles), size * np.sin(angles)], axis=1).ravel())
 
     def embed(self, inputs: dict[str, Tensor], tokens: Tokens, training: bool = False) -> Tensor:
         x = self.embedding_norm(self.token_embedding(inputs["token_ids"]))  # [B, T, D]

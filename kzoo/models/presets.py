@@ -3,28 +3,36 @@
 from typing import Any
 
 from kzoo.errors import InputError
-from kzoo.models import bert, modern_bert
-from kzoo.models.encoder import Encoder, EncoderConfig
+from kzoo.models import bert, gpt2, llama, modern_bert, transformer
+from kzoo.models.backbone import Backbone, BackboneConfig
 
-ARCHITECTURES: dict[str, type[Encoder]] = {kind.architecture: kind for kind in (bert.Bert, modern_bert.ModernBert)}
-_PRESETS: dict[str, EncoderConfig] = {**modern_bert.PRESETS, **bert.PRESETS}
+_KINDS = bert.Bert, modern_bert.ModernBert, gpt2.Gpt2, llama.Llama, transformer.Transformer
+ARCHITECTURES: dict[str, type[Backbone]] = {kind.architecture: kind for kind in _KINDS}
+_PRESETS: dict[str, BackboneConfig] = {
+    name: config for module in (modern_bert, bert, llama, gpt2, transformer) for name, config in module.PRESETS.items()
+}
 
 
-def preset_names() -> list[str]:
-    return list(_PRESETS)
+def preset_names(kind: type[Backbone] = Backbone) -> list[str]:
+    """Those of all backbones, or of one kind, such as `Encoder`."""
+    return [name for name, config in _PRESETS.items() if issubclass(architecture_of(config), kind)]
 
 
-def preset_config(name: str, **overrides: Any) -> EncoderConfig:
+def preset_config(name: str, **overrides: Any) -> BackboneConfig:
     """A preset's config, with any of its fields changed."""
     if name not in _PRESETS:
         raise InputError(f"There is no preset {name!r}. Choose from {', '.join(_PRESETS)}.")
     return _PRESETS[name].replace(**overrides)
 
 
-def from_config(config: EncoderConfig) -> Encoder:
-    return next(kind for kind in ARCHITECTURES.values() if type(config) is kind.config_class)(config)
+def architecture_of(config: BackboneConfig) -> type[Backbone]:
+    return next(kind for kind in ARCHITECTURES.values() if type(config) is kind.config_class)
 
 
-def from_preset(name: str, **overrides: Any) -> Encoder:
+def from_config(config: BackboneConfig) -> Any:
+    return architecture_of(config)(config)
+
+
+def from_preset(name: str, **overrides: Any) -> Any:
     """A backbone with random weights: `from_preset("bert-mini", vocab_size=8192)`."""
     return from_config(preset_config(name, **overrides))

@@ -1,7 +1,9 @@
 """What users fit: a backbone, a head, a loss and a tokenizer."""
 
+from kzoo.tasks.causal_lm import CausalLM
 from kzoo.tasks.classifier import Classifier
 from kzoo.tasks.masked_lm import MaskedLM
+from kzoo.tasks.seq2seq import Seq2Seq
 from kzoo.tasks.task import Task
 
-__all__ = ["Classifier", "MaskedLM", "Task"]
+__all__ = ["CausalLM", "Classifier", "MaskedLM", "Seq2Seq", "Task"]

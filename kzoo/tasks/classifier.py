@@ -13,7 +13,7 @@ from kzoo.data.windows import check_lengths, classifier_inputs
 from kzoo.errors import InputError
 from kzoo.layers.part import Tensor, register
 from kzoo.models import Encoder
-from kzoo.models.encoder import as_inputs
+from kzoo.models.backbone import as_inputs
 from kzoo.tasks.task import Task
 from kzoo.tokenizers import Tokenizer
 from kzoo.training import Schedule
@@ -37,6 +37,8 @@ class Classifier(Task):
     """
 
     kind = "classifier"
+    backbone_kind = Encoder
+    data_function = "classification"
 
     def __init__(
         self,

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 from keras import ops
@@ -12,22 +11,16 @@ from kzoo.data.windows import classifier_inputs
 from kzoo.errors import InputError
 from kzoo.layers.part import Tensor, register
 from kzoo.models import Encoder
-from kzoo.models.encoder import as_inputs
-from kzoo.tasks.task import Task
+from kzoo.models.backbone import as_inputs
+from kzoo.tasks.token_task import TokenTask
 from kzoo.tokenizers import Tokenizer
-from kzoo.training import Schedule
-from kzoo.training.optimizers import make_optimizer
 from kzoo.training.terms import Terms, class_terms
 
 CANDIDATES = 5  # for each mask, in `infer`
 
-# Each optimizer's rate as a share of Muon's. BERT stalls at the unigram loss if Adam's is much higher.
-_RATE_RATIOS = {"muon": 1.0, "adamw": 0.15, "bert_adam": 0.1, "radam": 0.15, "lamb": 2.0}
-_CONTINUING = 0.2
-
 
 @register
-class MaskedLM(Task):
+class MaskedLM(TokenTask):
     """Predicts hidden tokens, through the backbone's own embedding table.
 
     The call returns logits [B, P, V] at the inputs' `mask_positions` [B, P], or [B, T, V] without those.
@@ -35,7 +28,8 @@ class MaskedLM(Task):
     batches of `kzoo.data.masked_lm(next_sentence=True)`.
     """
 
-    kind = "masked_lm"
+    kind = data_function = "masked_lm"
+    backbone_kind = Encoder
 
     def __init__(
         self,
@@ -49,6 +43,8 @@ class MaskedLM(Task):
         super().__init__(backbone, tokenizer, seq_len, **kwargs)
         if next_sentence and backbone.architecture != "bert":
             raise InputError("Next-sentence prediction needs BERT's segments and pooler: choose a bert-* preset.")
+        if tokenizer is not None and tokenizer.mask_id is None:
+            raise InputError(f"A {type(tokenizer).__name__} tokenizer has no mask token. A MaskedLM needs WordPiece.")
         self.next_sentence = next_sentence
         self.transform = backbone.masked_lm_transform()
         self.output_bias = self.add_weight(
@@ -86,29 +82,12 @@ class MaskedLM(Task):
             losses[f"{prefix}loss"], metrics[f"{prefix}accuracy"] = terms
         return losses, metrics
 
-    def _require_suitable(self, facts: dict[str, Any]) -> None:
-        if "token_counts" not in facts:
-            raise InputError("A MaskedLM trains on the batches of kzoo.data.masked_lm.")
-
     def _learn(self, facts: dict[str, Any]) -> None:
         if not np.any(self.output_bias.numpy()):
             # A new head starts at the unigram loss, and spends no steps on learning how common each token is.
             counts = np.ones(self.backbone.config.vocab_size)
             counts[: len(facts["token_counts"])] += facts["token_counts"]
             self.output_bias.assign(np.log(counts) - np.log(counts).mean())
-
-    def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
-        history = super().fit(x, y, *args, **kwargs)
-        self.backbone.pretrained = True
-        return history
-
-    def default_optimizer(self, name: str | None = None) -> keras.optimizers.Optimizer:
-        name = name or "muon"
-        rate = self.backbone.pretraining_rate() * _RATE_RATIOS[name] * (_CONTINUING if self.backbone.pretrained else 1)
-        return make_optimizer(name, rate, **({"momentum": 0.9, "adam_rate_ratio": 2.0} if name == "muon" else {}))
-
-    def default_schedule(self) -> Schedule:
-        return Schedule("warmup_flat_decay", warmup=0.03, decay=0.6)
 
     def answer(self, text: Tensor, pair: Tensor | None = None) -> dict[str, Tensor]:
         tokenizer: Any = self.tokenizer

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import json
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 import keras
@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from kzoo.errors import InputError
 from kzoo.layers.part import Tensor
-from kzoo.models import Encoder
+from kzoo.models import Backbone, preset_names
 from kzoo.tokenizers import Tokenizer
 from kzoo.training import Trainable
 from kzoo.training.keras_losses import compiled_loss_term
@@ -32,10 +32,17 @@ class Task(Trainable):
     `call`, `loss_terms`, `answer` and `result`."""
 
     kind: ClassVar[str]
+    backbone_kind: ClassVar[type[Backbone]]
+    data_function: ClassVar[str]  # the one in `kzoo.data` that makes its batches
 
-    def __init__(self, backbone: Encoder, tokenizer: Tokenizer | None, seq_len: int | None, **kwargs: Any) -> None:
-        if not isinstance(backbone, Encoder):
+    def __init__(self, backbone: Any, tokenizer: Tokenizer | None, seq_len: int | None, **kwargs: Any) -> None:
+        if not isinstance(backbone, Backbone):
             raise InputError(f"A task needs a backbone, such as another task's .backbone, not {type(backbone)}.")
+        if not isinstance(backbone, self.backbone_kind):
+            raise InputError(
+                f"A {type(self).__name__} cannot use a {type(backbone).__name__} backbone. "
+                f"Its presets are: {', '.join(preset_names(self.backbone_kind))}."
+            )
         config = backbone.config
         if tokenizer is not None and tokenizer.vocab_size > config.vocab_size:
             raise InputError(
@@ -94,19 +101,20 @@ class Task(Trainable):
     def _check(self, data: Any) -> dict[str, Any]:
         """The facts that one of kzoo's data sets carries, after checking that they suit the task."""
         if facts := getattr(data, "facts", {}):
+            if facts["task"] != self.kind:
+                raise InputError(f"A {type(self).__name__} trains on the batches of kzoo.data.{self.data_function}.")
             self._require_suitable(facts)
         return facts
 
     def _require_suitable(self, facts: dict[str, Any]) -> None:
-        raise NotImplementedError
+        """Refuses data that was made for this kind of task, but not for this one."""
 
     def _learn(self, facts: dict[str, Any]) -> None:
-        raise NotImplementedError
+        """Takes from the training data what the task needs to know of it."""
 
-    def _prefers_xla(self, spec: Any) -> bool:
+    def _prefers_xla(self, one_shape: bool, training: bool) -> bool:
         """XLA compiles again for each new shape, which batches of free length do not repay on a CPU."""
-        local = tf.nest.flatten(spec, expand_composites=True) if spec is not None else []
-        return bool(local) and all(part.shape[1:].is_fully_defined() for part in local if hasattr(part, "shape"))
+        return one_shape
 
     # Inference
 
@@ -130,29 +138,36 @@ class Task(Trainable):
 
         A text past the model's `seq_len` is cut there.
         """
-        columns = _text_columns(texts, pairs)
+        columns = text_columns(texts, pairs)
+        specs = [tf.TensorSpec([None], tf.string)] * len(columns)
+        answer = self._traced(len(columns), self.answer, specs, precision)
+        return [self.result(row) for row in self._in_batches(answer, columns, batch_size)]
+
+    def _in_batches(
+        self, answer: Callable[..., dict[str, Tensor]], columns: list[list[bytes]], batch_size: int, *extras: np.ndarray
+    ) -> list[dict[str, Any]]:
+        """Each row of the answers, in order, though texts of like length share a batch. `extras` go by row too."""
+        if batch_size < 1:
+            raise InputError(f"batch_size must be 1 or more, not {batch_size}.")
         order = np.argsort([sum(map(len, row)) for row in zip(*columns, strict=True)], kind="stable")
         results: list[Any] = [None] * len(order)
         for start in range(0, len(order), batch_size):
             rows = order[start : start + batch_size]
             strings = [tf.constant([column[row] for row in rows], tf.string) for column in columns]
-            answers = self._answerer(len(columns), choose_precision(precision)[0])(*strings)
+            answers = answer(*strings, *(tf.constant(extra[rows]) for extra in extras))
             arrays = {name: value.numpy() for name, value in answers.items()}
             for index, row in enumerate(rows):
-                results[row] = self.result({name: array[index] for name, array in arrays.items()})
+                results[row] = {name: array[index] for name, array in arrays.items()}
         return results
 
-    def _answerer(self, columns: int, policy: str) -> Callable[..., dict[str, Tensor]]:
+    def _traced(self, key: Hashable, function: Callable, specs: list[Any], precision: str) -> Callable:
         if self.tokenizer is None:
             raise InputError("This model has no tokenizer, so it cannot take text.")
-        functions = self._answerers.functions
-        if (columns, policy) not in functions:
+        functions, policy = self._answerers.functions, choose_precision(precision)[0]
+        if (key, policy) not in functions:
             with precision_of(named_layers(self).values(), policy):
-                function = tf.function(self.answer, autograph=False)
-                functions[columns, policy] = function.get_concrete_function(
-                    *[tf.TensorSpec([None], tf.string)] * columns
-                )
-        return functions[columns, policy]
+                functions[key, policy] = tf.function(function, autograph=False).get_concrete_function(*specs)
+        return functions[key, policy]
 
     # Saving
 
@@ -186,10 +201,10 @@ class _Answerers:
     """Traced functions, kept where Keras does not track and save them."""
 
     def __init__(self) -> None:
-        self.functions: dict[tuple[int, str], Callable] = {}
+        self.functions: dict[tuple[Hashable, str], Callable] = {}
 
 
-def _text_columns(texts: Any, pairs: Any) -> list[list[bytes]]:
+def text_columns(texts: Any, pairs: Any) -> list[list[bytes]]:
     rows = _as_rows(texts)
     if pairs is None and rows and all(isinstance(row, tuple | list | np.ndarray) and len(row) == 2 for row in rows):
         rows, pairs = [row[0] for row in rows], [row[1] for row in rows]

@@ -1,6 +1,9 @@
 """Tokenizers that run inside a TensorFlow graph."""
 
+from kzoo.tokenizers.byte_level_bpe import ByteLevelBPE
+from kzoo.tokenizers.characters import Characters
+from kzoo.tokenizers.sentence_piece import SentencePiece
 from kzoo.tokenizers.tokenizer import Tokenizer
 from kzoo.tokenizers.wordpiece import WordPiece
 
-__all__ = ["Tokenizer", "WordPiece"]
+__all__ = ["ByteLevelBPE", "Characters", "SentencePiece", "Tokenizer", "WordPiece"]

@@ -9,6 +9,8 @@ import re
 import tensorflow as tf
 import tensorflow_text as tf_text
 
+from kzoo.tokenizers.text_ops import as_valid_utf8, split_at
+
 SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 MAX_WORD_CHARACTERS = 100
 MARK = "\x01"
@@ -44,17 +46,22 @@ def split_words(texts: tf.Tensor, lowercase: bool) -> tf.RaggedTensor:
 
     texts = tf.strings.regex_replace(texts, _WORD_BY_ITSELF, r" \0 ")
     texts = tf.strings.regex_replace(texts, f"[^ ]{{{MAX_WORD_CHARACTERS + 1},}}", marked("[UNK]", lowercase))
-    return split_at_spaces(texts)
+    return split_at(texts, " ")
 
 
-def split_at_spaces(texts: tf.Tensor) -> tf.RaggedTensor:
-    # tf.strings.split either keeps empty words or asks the C locale what a space is.
-    indices, words, _ = tf.raw_ops.StringSplit(input=texts, delimiter=" ", skip_empty=True)
-    return tf.RaggedTensor.from_value_rowids(words, indices[:, 0], tf.size(texts, tf.int64), validate=False)
+@tf.function(autograph=False, reduce_retracing=True)
+def count_block(texts: tf.Tensor, lowercase: bool) -> tuple[tf.Tensor, tf.Tensor]:
+    """The distinct words, in the order met, and their counts."""
+    # No word reaches over a space, so what lies between spaces is normalised only once, however often it occurs.
+    chunks, _, chunk_counts = tf.unique_with_counts(split_at(texts, " ").values)
+    words = split_words(chunks, lowercase)
+    distinct, index = tf.unique(words.values)
+    counts = tf.gather(chunk_counts, words.value_rowids())
+    return distinct, tf.math.unsorted_segment_sum(counts, index, tf.size(distinct))
 
 
 def _normalize_unicode(texts: tf.Tensor, lowercase: bool) -> tf.Tensor:
-    texts = tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8", errors="replace")
+    texts = as_valid_utf8(texts)
     texts = tf.strings.regex_replace(texts, _INVISIBLE, "")
     texts = tf.strings.regex_replace(texts, r"[^ \PZ]", " ")
     if not lowercase:

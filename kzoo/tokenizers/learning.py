@@ -6,7 +6,7 @@ All arithmetic is on integers and every tie has a fixed winner, so the same coun
 import heapq
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 CONTINUATION = "##"
 MAX_PIECE_BYTES = 255  # the most that the WordPiece op's model can hold
@@ -21,7 +21,11 @@ def learn_pieces(word_counts: Mapping[str, int], size: int) -> list[str]:
     pieces = _alphabet(word_counts)
     if len(pieces) >= size:
         return pieces[:size]
-    words = _Words(word_counts, {piece: id for id, piece in enumerate(pieces)})
+    ids = {piece: id for id, piece in enumerate(pieces)}
+    words = _Words(
+        ([ids[word[0]], *[ids[CONTINUATION + character] for character in word[1:]]], count)
+        for word, count in word_counts.items()
+    )
     for left, right in words.most_frequent_pairs():
         piece = pieces[left] + pieces[right].removeprefix(CONTINUATION)
         if len(piece.encode()) > MAX_PIECE_BYTES:
@@ -31,6 +35,20 @@ def learn_pieces(word_counts: Mapping[str, int], size: int) -> list[str]:
         if len(pieces) == size:
             break
     return pieces
+
+
+def learn_merges(word_counts: Mapping[bytes, int], size: int) -> list[tuple[bytes, bytes]]:
+    """At most `size` merges, starting from single bytes, in the order learned."""
+    pieces, merges = [bytes([byte]) for byte in range(256)], list[tuple[bytes, bytes]]()
+    words = _Words(word_counts.items())
+    for left, right in words.most_frequent_pairs():
+        if len(merges) == size:
+            break
+        if len(pieces[left] + pieces[right]) <= MAX_PIECE_BYTES:
+            words.merge(left, right, len(pieces))
+            pieces.append(pieces[left] + pieces[right])
+            merges.append((pieces[left], pieces[right]))
+    return merges
 
 
 def _alphabet(word_counts: Mapping[str, int]) -> list[str]:
@@ -50,11 +68,11 @@ def _alphabet(word_counts: Mapping[str, int]) -> list[str]:
 class _Words:
     """The words' pieces as one linked list, indexed by pair, so that a merge visits only the places it changes."""
 
-    def __init__(self, word_counts: Mapping[str, int], ids: Mapping[str, int]) -> None:
+    def __init__(self, word_counts: Iterable[tuple[Sequence[int], int]]) -> None:
         self.pieces = array("i", [_GAP])
         self.weights = [0]  # at each place, the count of its word
-        for word, count in word_counts.items():
-            self.pieces.extend([ids[word[0]], *[ids[CONTINUATION + character] for character in word[1:]], _GAP])
+        for word, count in word_counts:
+            self.pieces.extend([*word, _GAP])
             self.weights += [count] * (len(word) + 1)
         self.before = array("i", range(-1, len(self.pieces) - 1))
         self.after = array("i", range(1, len(self.pieces) + 1))

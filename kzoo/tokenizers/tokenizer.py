@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from kzoo.errors import InputError
 from kzoo.tokenizers.packing import pack_rows
+from kzoo.tokenizers.text_ops import as_valid_utf8
 from kzoo.tokenizers.vocabulary import Vocabulary
 
 _ENCODE_BATCH = 1024
@@ -31,10 +32,11 @@ class Tokenizer(keras.layers.Layer):
     _kinds: ClassVar[dict[str, type["Tokenizer"]]] = {}
 
     pad_id: int
-    unknown_id: int
     start_id: int
     end_id: int
-    mask_id: int
+    unknown_id: int | None = None
+    mask_id: int | None = None
+    prefix_space = False  # whether a text's first word is spelled with a space before it, like the others
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -53,12 +55,18 @@ class Tokenizer(keras.layers.Layer):
 
     @property
     def special_ids(self) -> tuple[int, ...]:
-        return (self.pad_id, self.unknown_id, self.start_id, self.end_id, self.mask_id)
+        ids = self.pad_id, self.unknown_id, self.start_id, self.end_id, self.mask_id
+        return tuple(id for id in dict.fromkeys(ids) if id is not None)
+
+    def spellings(self) -> list[bytes]:
+        """The bytes that each id stands for in generated text, where a special token stands for none."""
+        special = set(self.special_ids)
+        return [b"" if id in special else self._spell(id) for id in range(self.vocab_size)]
 
     @property
     def continues_word(self) -> np.ndarray:
         """For each id, whether its token goes on with the word before it: bool [vocab_size]."""
-        raise NotImplementedError
+        return np.array([not spelling[:1].isspace() for spelling in self.spellings()])
 
     def token_to_id(self, token: str) -> int:
         return self._vocabulary.id_of(token)
@@ -103,7 +111,19 @@ class Tokenizer(keras.layers.Layer):
             ids = ids.numpy()
         if np.ndim(ids[:1]) > 1:
             return [self.decode(row) for row in ids]
-        return self._join([self.id_to_token(id) for id in ids])
+        text = b"".join(self._spell(int(id)) for id in ids).decode(errors="replace")
+        return text.removeprefix(" ") if self.prefix_space else text
+
+    @_no_autograph
+    def detokenize(self, ids: tf.RaggedTensor, continuing: bool = False) -> tf.Tensor:
+        """Ids [batch, None] to valid UTF-8 [batch], in the graph, leaving out special tokens and ids out of range.
+
+        Text that is `continuing` another keeps its first space.
+        """
+        table, values = tf.constant([*self.spellings(), b""]), tf.cast(ids.values, tf.int32)
+        pieces = tf.gather(table, tf.where((values >= 0) & (values < self.vocab_size), values, self.vocab_size))
+        texts = as_valid_utf8(tf.strings.unsorted_segment_join(pieces, ids.value_rowids(), ids.nrows()))
+        return tf.strings.regex_replace(texts, "^ ", "") if self.prefix_space and not continuing else texts
 
     @_no_autograph
     def pack(self, text: Any, pair: Any = None, *, seq_len: int | tf.Tensor) -> dict[str, tf.Tensor]:
@@ -150,12 +170,22 @@ class Tokenizer(keras.layers.Layer):
     def _from_assets(cls, settings: Mapping[str, Any], assets: Mapping[str, bytes]) -> "Tokenizer":
         raise NotImplementedError
 
+    @classmethod
+    def _require_stored(
+        cls, settings: Mapping[str, Any], names: list[str], assets: Mapping[str, bytes], files: list[str]
+    ) -> None:
+        if set(settings) != {"kind", *names}:
+            expected = " and ".join(["kind", *names])
+            raise InputError(f"A {cls.__name__} tokenizer's settings are {expected}, not {', '.join(settings)}.")
+        if missing := [name for name in files if name not in assets]:
+            raise InputError(f"The tokenizer's file {missing[0]} is missing.")
+
     def _tokenize(self, texts: tf.Tensor) -> tf.RaggedTensor:
         """Strings [batch] to int32 ids [batch, None]."""
         raise NotImplementedError
 
-    def _join(self, tokens: list[str]) -> str:
-        raise NotImplementedError
+    def _spell(self, id: int) -> bytes:
+        return self.id_to_token(id).encode()
 
     @functools.cached_property
     def _encode_batch(self) -> Callable[[list[str | bytes]], list[list[int]]]:

@@ -3,7 +3,7 @@
 import functools
 import io
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import keras
@@ -12,11 +12,10 @@ import tensorflow as tf
 import tensorflow_text as tf_text
 
 from kzoo.errors import InputError
-from kzoo.io import Corpus
-from kzoo.tokenizers.bert_words import MARK, MAX_WORD_CHARACTERS, SPECIAL_TOKENS, marked, split_words
+from kzoo.tokenizers.bert_words import MARK, MAX_WORD_CHARACTERS, SPECIAL_TOKENS, count_block, marked, split_words
 from kzoo.tokenizers.learning import CONTINUATION, MAX_PIECE_BYTES, learn_pieces
 from kzoo.tokenizers.tokenizer import Tokenizer
-from kzoo.tokenizers.word_counts import count_words
+from kzoo.tokenizers.word_counts import Texts, characters_needed, count_words, require_vocab_size, texts_of
 
 _VOCABULARY_FILE = "vocab.txt"
 _MIN_VOCAB_SIZE = 16
@@ -32,6 +31,7 @@ class WordPiece(Tokenizer):
     """
 
     kind = "wordpiece"
+    prefix_space = True
 
     def __init__(self, vocabulary: Sequence[str], lowercase: bool = True, **kwargs: Any) -> None:
         super().__init__(vocabulary, **kwargs)
@@ -48,9 +48,7 @@ class WordPiece(Tokenizer):
         self.pad_id, self.unknown_id, self.start_id, self.end_id, self.mask_id = map(self.token_to_id, SPECIAL_TOKENS)
 
     @classmethod
-    def train(
-        cls, corpus: str | os.PathLike[str] | Iterable[str], vocab_size: int = 8192, lowercase: bool = True
-    ) -> Self:
+    def train(cls, corpus: Texts, vocab_size: int = 8192, lowercase: bool = True) -> Self:
         """Learns a vocabulary, the same one every time for the same text.
 
         Args:
@@ -59,11 +57,11 @@ class WordPiece(Tokenizer):
             vocab_size: how many tokens to learn, with the special ones. A small corpus may yield fewer.
             lowercase: whether to lower the text's case and strip its accents.
         """
-        if not isinstance(vocab_size, int | np.integer) or vocab_size < _MIN_VOCAB_SIZE:
-            raise InputError(f"vocab_size must be a whole number of at least {_MIN_VOCAB_SIZE}, not {vocab_size!r}.")
-        if isinstance(corpus, str | os.PathLike):
-            corpus = Corpus(os.fspath(corpus))
-        word_counts = count_words(corpus, lowercase, max_characters=max(750_000, 50 * vocab_size))
+        require_vocab_size(vocab_size, _MIN_VOCAB_SIZE)
+        counts = count_words(
+            texts_of(corpus), lambda texts: count_block(texts, lowercase), characters_needed(vocab_size)
+        )
+        word_counts = {word.decode(): count for word, count in counts.items() if not word.startswith(MARK.encode())}
         if not word_counts:
             raise InputError("The corpus has no words to learn a vocabulary from.")
         return cls([*SPECIAL_TOKENS, *learn_pieces(word_counts, vocab_size - len(SPECIAL_TOKENS))], lowercase)
@@ -93,10 +91,7 @@ class WordPiece(Tokenizer):
 
     @classmethod
     def _from_assets(cls, settings: Mapping[str, Any], assets: Mapping[str, bytes]) -> Self:
-        if set(settings) != {"kind", "lowercase"}:
-            raise InputError(f"A WordPiece tokenizer's settings are kind and lowercase, not {', '.join(settings)}.")
-        if _VOCABULARY_FILE not in assets:
-            raise InputError(f"The tokenizer's file {_VOCABULARY_FILE} is missing.")
+        cls._require_stored(settings, ["lowercase"], assets, [_VOCABULARY_FILE])
         return cls._parse(assets[_VOCABULARY_FILE], _VOCABULARY_FILE, settings["lowercase"])
 
     @classmethod
@@ -115,8 +110,8 @@ class WordPiece(Tokenizer):
         row_splits = tf.gather(pieces.row_splits, words.row_splits)
         return tf.RaggedTensor.from_row_splits(pieces.values, row_splits, validate=False)
 
-    def _join(self, tokens: list[str]) -> str:
-        return " ".join(tokens).replace(" " + CONTINUATION, "")
+    def _spell(self, id: int) -> bytes:
+        return f" {self.id_to_token(id)}".removeprefix(" " + CONTINUATION).encode()
 
     @functools.cached_property
     def _piece_finder(self) -> tf_text.FastWordpieceTokenizer:

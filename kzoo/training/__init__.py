@@ -1,9 +1,21 @@
 """The train step, optimizers, schedules and callbacks."""
 
+from kzoo.training.averaging import Averaging
 from kzoo.training.checkpoint import Checkpoint
 from kzoo.training.optimizers import AdamW, BertAdam, Lamb, Muon, RAdam
 from kzoo.training.schedules import Schedule
 from kzoo.training.strategies import make_strategy
 from kzoo.training.trainable import Trainable
 
-__all__ = ["AdamW", "BertAdam", "Checkpoint", "Lamb", "Muon", "RAdam", "Schedule", "Trainable", "make_strategy"]
+__all__ = [
+    "AdamW",
+    "Averaging",
+    "BertAdam",
+    "Checkpoint",
+    "Lamb",
+    "Muon",
+    "RAdam",
+    "Schedule",
+    "Trainable",
+    "make_strategy",
+]

@@ -9,6 +9,7 @@ import numpy as np
 from kzoo.errors import InputError
 from kzoo.io.checkpoints import OPTIMIZER
 from kzoo.io.folder import WEIGHTS, Folder
+from kzoo.training.averaging import Averaging
 from kzoo.training.weights import get_arrays, named_weights, set_arrays
 
 log = logging.getLogger("kzoo")
@@ -30,7 +31,7 @@ def take_snapshot(model: Any, callbacks: list[keras.callbacks.Callback]) -> Fold
     }
     arrays = {WEIGHTS: get_arrays(named_weights(model)), OPTIMIZER: get_arrays(_optimizer_variables(model))}
     for name, callback in _by_name(callbacks).items():
-        if weights := getattr(callback, "best_weights", None):  # EarlyStopping's
+        if weights := getattr(callback, _weights_attribute(callback), None):
             arrays[f"{name}.safetensors"] = {str(index): weight for index, weight in enumerate(weights)}
     return Folder(config, arrays, assets)
 
@@ -65,9 +66,14 @@ def restore_callbacks(callbacks: list[keras.callbacks.Callback], snapshot: Folde
         if state := snapshot.config["training"]["callbacks"].get(name):
             callback.set_state(state) if hasattr(callback, "set_state") else vars(callback).update(state)
         if weights := snapshot.arrays.get(f"{name}.safetensors"):
-            callback.best_weights = [weights[str(index)] for index in range(len(weights))]
+            setattr(callback, _weights_attribute(callback), [weights[str(index)] for index in range(len(weights))])
         if isinstance(callback, keras.callbacks.EarlyStopping) and callback.stopped_epoch:
             callback.model.run.end = callback.model.run.step
+
+
+def _weights_attribute(callback: keras.callbacks.Callback) -> str:
+    """Where `Averaging`, or else Keras's `EarlyStopping`, keeps a copy of the weights."""
+    return "sums" if isinstance(callback, Averaging) else "best_weights"
 
 
 def _optimizer_name(model: Any) -> str:

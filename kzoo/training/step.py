@@ -22,6 +22,7 @@ Scorer = Callable[[Batch, bool], tuple[Any, Terms, Terms]]  # (batch, training) 
 @dataclasses.dataclass(frozen=True)
 class StepOptions:
     xla: bool
+    one_shape: bool = True  # whether all batches have the same shape, but perhaps the last
     accumulate: int = 1
     rate_scales: dict[int, float] = dataclasses.field(default_factory=dict)  # by the id of a weight
 
@@ -39,9 +40,12 @@ class Step:
         self._used: list[keras.Variable] = []  # the weights that the loss depends on
 
         self._alone = self._strategy.num_replicas_in_sync == 1
-        # XLA cannot span an all-reduce. Without one, it fuses the optimizer's update too.
+        # XLA cannot span an all-reduce. Without one it fuses the optimizer's update too: with the rest or, so as not
+        # to compile it again for each shape of batch, by itself.
         with self._strategy.scope():
-            whole = options.xla and options.accumulate == 1 and not tf.distribute.has_strategy()
+            local = options.xla and not tf.distribute.has_strategy()
+        whole = local and options.accumulate == 1 and options.one_shape
+        self._update = self._function(self._update_with, xla=True) if local and not whole else self._update_with
         self._gradients = self._gradients_of if whole else self._function(self._gradients_of, options.xla)
         self._counts = self._function(self._counts_of, options.xla)
         self._terms = self._function(self._terms_of, options.xla)
@@ -76,9 +80,12 @@ class Step:
             return self._gradients(part, tf.random.fold_in(key, tf.cast(index, key.dtype), alg="philox"), counts)
 
         gradients, terms = self._all_reduce(self._sum_over_micro_batches(gradients_of, batch))
+        self._update(gradients)
+        return terms
+
+    def _update_with(self, gradients: list) -> None:
         with _updates_scaled(self._used, self._options.rate_scales):
             self._model.optimizer.apply(gradients, self._used)
-        return terms
 
     def _counts_of(self, batch: Batch) -> dict[str, Tensor]:
         """Counts depend on the batch alone, so the forward pass that this traces is pruned from the graph."""

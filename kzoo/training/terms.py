@@ -31,6 +31,13 @@ def class_terms(targets: Tensor, logits: Tensor, weights: Tensor | None = None) 
     A negative target, such as Transformers' -100, is not scored. One of C or more makes the loss NaN, since
     compiled code cannot raise.
     """
+    return smoothed_class_terms(targets, logits, weights, 0.0)[:2]
+
+
+def smoothed_class_terms(
+    targets: Tensor, logits: Tensor, weights: Tensor | None, smoothing: float
+) -> tuple[Any, Any, Any]:
+    """`class_terms`, and what moving the share `smoothing` of each target evenly onto all classes adds to the loss."""
     classes, shape = logits.shape[-1], tf.shape(logits)[:-1]
     if not targets.shape[: logits.shape.rank - 1].is_compatible_with(logits.shape[:-1]):
         raise InputError(f"Targets of shape {targets.shape} do not fit logits of shape {logits.shape}.")
@@ -42,4 +49,6 @@ def class_terms(targets: Tensor, logits: Tensor, weights: Tensor | None = None) 
     target = tf.reduce_sum(tf.where(tf.range(classes) == tf.reshape(targets, (-1, 1)), shifted, 0.0), axis=-1)
     losses = tf.reshape(tf.math.log(tf.reduce_sum(tf.exp(shifted), axis=-1)) - target, shape)
     losses += tf.where((targets >= classes) & (weights != 0), float("nan"), 0.0)
-    return weighted_term(losses, weights), weighted_term(tf.reshape(target >= 0, shape), weights)
+    is_right, added = target >= 0, smoothing * (target - tf.reduce_mean(shifted, axis=-1))
+    accuracy, added = (weighted_term(tf.reshape(values, shape), weights) for values in (is_right, added))
+    return weighted_term(losses, weights), accuracy, added

@@ -189,8 +189,10 @@ class Trainable(NoSymbolicBuild, keras.Model):
             self._build_for(self.distribute_strategy.experimental_local_results(batch)[0])
             if training and not self.optimizer.built:
                 self.optimizer.build(self.trainable_variables)
-        xla = self._prefers_xla(spec) if self._xla == "auto" else bool(self._xla)
-        options = StepOptions(xla and not self.run_eagerly, self.accumulate, self.rate_scales())
+        parts = [] if spec is None else tf.nest.flatten(spec, expand_composites=True)
+        one_shape = bool(parts) and all(part.shape[1:].is_fully_defined() for part in parts if hasattr(part, "shape"))
+        xla = self._prefers_xla(one_shape, training) if self._xla == "auto" else bool(self._xla)
+        options = StepOptions(xla and not self.run_eagerly, one_shape, self.accumulate, self.rate_scales())
         return Step(self, self._score_as_compiled, options)
 
     def _build_for(self, batch: Batch) -> None:
@@ -202,7 +204,7 @@ class Trainable(NoSymbolicBuild, keras.Model):
         self.compute_metrics(x, y, predictions, weights)
         super().reset_metrics()
 
-    def _prefers_xla(self, spec: Any) -> bool:
+    def _prefers_xla(self, one_shape: bool, training: bool) -> bool:
         """A user's layers may hold ops that XLA lacks or runs slowly on a CPU, so this follows Keras."""
         layers = named_layers(self).values()
         return bool(tf.config.get_visible_devices("GPU")) and all(layer.supports_jit for layer in layers)

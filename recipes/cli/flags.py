@@ -39,7 +39,7 @@ class _NumberParser(flags.FloatParser):
         return value
 
 
-def reading(tables: bool = True) -> list[Flag]:
+def reading(tables: bool = True, text_column: bool = True) -> list[Flag]:
     """The fields of `kzoo.io.ReadOptions`."""
     table_flags = [
         text("pair_column", "The column of a pair's second text."),
@@ -49,9 +49,32 @@ def reading(tables: bool = True) -> list[Flag]:
     return [
         text("encoding", "The files' encoding, such as cp1252 or utf-16.", "utf-8"),
         text("encoding_errors", "What to do with bytes that do not decode: strict, replace or ignore.", "strict"),
-        text("text_column", "The column of the text, by name or number."),
+        *([text("text_column", "The column of the text, by name or number.")] if text_column else []),
         *(table_flags if tables else []),
         text("sheet", "The sheet of an .xlsx file."),
+    ]
+
+
+def parallel_columns() -> list[Flag]:
+    return [
+        text("source_column", "The column of parallel text's source, by name or number."),
+        text("target_column", "The column of its target."),
+    ]
+
+
+def decoding() -> list[Flag]:
+    """The fields of `kzoo.decoding.Options`, for a model that writes. What is not given is as the model has it."""
+    return [
+        whole("max_new_tokens", "Write at most this many tokens for each row."),
+        whole("beams", "Search with this many beams; 1 is greedy."),
+        whole("n_best", "Give this many of the beams, under `hypotheses`."),
+        number("length_penalty", "Higher makes beam search prefer longer texts.", allow_zero=True),
+        number("temperature", "Sample, at this temperature; 0 is greedy.", allow_zero=True),
+        whole("top_k", "Sample among this many of the likeliest tokens."),
+        number("top_p", "Sample among the likeliest tokens, up to this share of the probability."),
+        number("repetition_penalty", "Above 1, makes tokens that the text already has less likely."),
+        whole("no_repeat_ngram", "Let no run of this many tokens occur twice.", least=0),
+        whole("seed", "Makes sampling give the same every time.", least=0),
     ]
 
 
@@ -70,16 +93,34 @@ def precision(default: str) -> Flag:
     return choice("precision", "auto float32 mixed_bfloat16 mixed_float16", help, default)
 
 
-def new_model() -> list[Flag]:
+def new_model(presets: str, tokenizers: str) -> list[Flag]:
     return [
-        text("preset", "The architecture and size: modern-tiny to -large, bert-tiny to -large. Default: modern-mini."),
-        text("tokenizer", "wordpiece, to learn a vocabulary (the default); or a model folder or vocab.txt to reuse."),
+        text("preset", f"The architecture and size: {presets}."),
+        text("tokenizer", tokenizers),
         whole("vocab_size", "The size of a learned vocabulary. By default, the preset's."),
+    ]
+
+
+def new_encoder() -> list[Flag]:
+    return [
+        *new_model(
+            "modern-tiny to -large, bert-tiny to -large. Default: modern-mini",
+            "wordpiece, to learn a vocabulary (the default); or a model folder or vocab.txt to reuse.",
+        ),
         switch("cased", "Keep case and accents, in a learned vocabulary or a vocab.txt."),
     ]
 
 
-def training() -> list[Flag]:
+def new_generator(presets: str) -> list[Flag]:
+    return [
+        *new_model(
+            presets, "bpe (the default), sentencepiece or characters, to learn one; or a model folder to reuse."
+        ),
+        text("model", "A model folder to go on from, instead of a --preset."),
+    ]
+
+
+def training(batches: str = "Default: 32 rows.") -> list[Flag]:
     return [
         text("train", "Files, folders or globs to train on, with commas between."),
         text("train_weights", "Each --train source's share of the training, with commas between."),
@@ -96,8 +137,8 @@ def training() -> list[Flag]:
         whole("steps", "Train for this many steps. Give one of --steps, --epochs and --minutes."),
         number("epochs", "Train for this many passes over the data."),
         number("minutes", "Train for about this long."),
-        whole("batch_size", "Rows in a step, over all devices. Default: 32."),
-        whole("batch_tokens", "Instead of --batch_size: this many tokens, as rows of --seq_len."),
+        whole("batch_size", f"Rows in a step, over all devices. {batches}"),
+        whole("batch_tokens", "Instead of --batch_size: as many rows as hold this many tokens."),
         whole("seq_len", "Tokens in a row. By default the model's, or 128.", least=5),
         choice("optimizer", "adamw bert_adam radam lamb muon", "By default, the best for the job."),
         number("learning_rate", "The peak rate. By default, one tuned for the model and the optimizer."),

@@ -20,6 +20,7 @@ from recipes.jobs.labelled import Labelled, read_labelled
 from recipes.jobs.scoring import score_classifier
 from recipes.runs import folder, setup, training
 from recipes.runs.budget import Budget
+from recipes.runs.origin import Origin, encoders, learn_tokenizer, origin_of, require_fit
 from recipes.runs.validation import Validation
 
 _DEFAULT_EPOCHS, _LEAST_STEPS = 3, 300
@@ -29,16 +30,16 @@ _DROPOUT = 0.1  # pretraining may use none, but labelled sets are small
 def run(options: Options) -> None:
     setup.require(options, "train", *(["model"] if hasattr(options, "model") else []))
     strategy = setup.strategy_for(options)
-    origin = setup.origin_of(options, dropout=_DROPOUT)
+    origin = origin_of(options, encoders(Classifier, options), dropout=_DROPOUT)
     rows = setup.batch_size(options, origin.seq_len, strategy)
     folder.check_early(options)
-    setup.require_fit(origin, options, rows, strategy)
+    require_fit(origin, options, rows, strategy)
     labelled = read_labelled(options)
     train, valid = labelled.train, labelled.valid
     metric = options.best_metric or ("pearson" if train.target == "number" else "f1")
     if metric not in METRICS[train.target]:
         raise InputError(f"--best_metric={metric} is not one of this task's: {', '.join(METRICS[train.target])}.")
-    tokenizer = setup.learn_tokenizer(origin, options, train.texts + (train.pairs or []))
+    tokenizer = learn_tokenizer(origin, options, train.texts + (train.pairs or []))
     room = origin.seq_len, options.windows
     report_cut(count_cut(tokenizer, valid.texts, valid.pairs, *room), len(valid), *room, "validation texts")
 
@@ -80,7 +81,7 @@ class _Job:
         self,
         options: Options,
         strategy: tf.distribute.Strategy,
-        origin: setup.Origin,
+        origin: Origin,
         labelled: Labelled,
         rows: int,
         metric: str,

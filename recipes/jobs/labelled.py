@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kzoo import InputError
-from kzoo.data.masked_lm import weighted_sources
+from kzoo.data.mixtures import weighted_sources
 from kzoo.data.splits import split_rows
 from kzoo.io import Examples, read_examples
 from kzoo.io.notes import listing

@@ -6,7 +6,9 @@ import sys
 
 import kzoo
 from kzoo.data.classification import count_cut, report_cut
+from kzoo.decoding.options import settle
 from kzoo.io import read_inputs
+from recipes.cli import console
 from recipes.cli.command import Options
 from recipes.runs import setup
 
@@ -18,19 +20,32 @@ _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 def run(options: Options) -> None:
     setup.require(options, "model")
     model = kzoo.load(options.model)
+    writes, decoding = hasattr(model, "generate"), setup.decoding_options(options, model)
+    settle(getattr(model, "decoding", {}), decoding)  # so that a fault shows before anything is typed
+    options.text_column = options.text_column or options.source_column
     paired = getattr(model, "paired", None)
     paired = bool(options.pair_column) if paired is None else paired
     keep = [name.strip() for name in options.keep_columns.split(",")] if options.keep_columns else []
     rows = read_inputs(options.input, setup.read_options(options), paired=paired, keep_columns=keep)
     is_typed = options.input is None and sys.stdin.isatty()
+    if is_typed:
+        console.say("Type a text and press Enter. Ctrl-D ends.")
     windows, cut, total = getattr(model, "windows", 1), 0, 0
     while group := list(itertools.islice(rows, 1 if is_typed else _BATCHES_SORTED_TOGETHER * options.batch_size)):
         texts, pairs = [row.text for row in group], [row.pair or "" for row in group] if paired else None
-        results = model.infer(texts, pairs, batch_size=options.batch_size, precision=options.precision)
+        if writes and is_typed:
+            decoding["on_text"] = lambda text: print(text, end="", file=sys.stderr, flush=True)
+        if "seed" in decoding:  # a prompt that comes again gets another sample
+            decoding["seed"] = options.seed + total
+        results = model.infer(texts, pairs, batch_size=options.batch_size, precision=options.precision, **decoding)
+        if "on_text" in decoding:
+            console.say("")
         for row, result in zip(group, results, strict=True):
             # A copied column never hides the answer: the true `label` comes out as `input_label`.
             kept = {f"input_{name}" if name in result else name: value for name, value in row.kept.items()}
             print(json.dumps(kept | result, ensure_ascii=False).translate(_LINE_BREAKS))
         sys.stdout.flush()
-        cut, total = cut + count_cut(model.tokenizer, texts, pairs, model.seq_len, windows), total + len(group)
+        total += len(group)
+        if not writes:  # a model that does gives its own warning
+            cut += count_cut(model.tokenizer, texts, pairs, model.seq_len, windows)
     report_cut(cut, total, model.seq_len, windows)

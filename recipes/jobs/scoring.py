@@ -11,9 +11,21 @@ from kzoo.io import Examples
 from kzoo.tasks import Classifier, Task
 
 
-def score_masked_lm(model: Task, batches: tf.data.Dataset) -> dict[str, Any]:
+def score_tokens(model: Task, batches: tf.data.Dataset, bytes_per_token: float | None = None) -> dict[str, Any]:
     scores = model.evaluate(batches, verbose=0, return_dict=True)
-    return {"loss": scores["loss"], "perplexity": math.exp(min(scores["loss"], 700))} | scores
+    scores.pop("smoothing", None)
+    bits = {"bits_per_byte": scores["loss"] / math.log(2) / bytes_per_token} if bytes_per_token else {}
+    return {"loss": scores["loss"], "perplexity": math.exp(min(scores["loss"], 700))} | bits | scores
+
+
+def score_translations(translations: list[str], references: list[str]) -> dict[str, Any]:
+    """Cased sacreBLEU and chrF, with their default settings."""
+    from sacrebleu.metrics import BLEU, CHRF
+
+    metrics = {"bleu": BLEU(force=True), "chrf": CHRF()}  # force only silences a remark on tokenized text
+    scores = {name: float(metric.corpus_score(translations, [references]).score) for name, metric in metrics.items()}
+    signatures = {"signature": metrics["bleu"].get_signature(), "chrf_signature": metrics["chrf"].get_signature()}
+    return scores | {name: str(signature) for name, signature in signatures.items()} | {"rows": len(references)}
 
 
 def score_classifier(model: Classifier, examples: Examples, **infer_options: Any) -> dict[str, Any]:

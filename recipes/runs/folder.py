@@ -22,7 +22,8 @@ log = logging.getLogger("kzoo")
 
 SETTINGS, FLAGS, RESULTS, CARD = "run.json", "flags.txt", "results.json", "README.md"
 METRICS, CURVES, TENSORBOARD, SEEDS = "metrics.jsonl", "curves.png", "tensorboard", "seeds"
-_OWN = (CONFIG, WEIGHTS, "vocab.txt", CHECKPOINTS, FLAGS, RESULTS, CARD, METRICS, CURVES, TENSORBOARD, SEEDS)
+_TOKENIZERS = ("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "characters.json")
+_OWN = (CONFIG, WEIGHTS, *_TOKENIZERS, CHECKPOINTS, FLAGS, RESULTS, CARD, METRICS, CURVES, TENSORBOARD, SEEDS)
 _OVERWRITING = ".overwriting"  # marks an unfinished run that began with --overwrite
 # These may change on resume, but workers that differed in them would wait for each other.
 _IN_STEP = ("steps", "epochs", "minutes", "valid_every", "patience", "best_metric", "seeds", "precision", "accumulate")

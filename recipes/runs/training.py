@@ -7,6 +7,7 @@ import shlex
 import time
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 import kzoo
@@ -58,15 +59,16 @@ def fit(
     folder: str,
     budget: Budget,
     validation: Validation,
+    *others: keras.callbacks.Callback,
     **picture: Any,
 ) -> Checkpoint:
-    """`picture` holds further arguments of `draw_curves`."""
+    """`others` are further callbacks, and `picture` holds further arguments of `draw_curves`."""
     mode = "min" if validation.lower_is_better else "max"
     checkpoint = Checkpoint(folder, options.checkpoint_every, monitor=f"val_{validation.metric}", mode=mode)  # type: ignore[arg-type]
     with console.progress() as show:
-        callbacks = [budget, validation, checkpoint]
+        callbacks = [budget, *others, validation, checkpoint]
         if is_chief(model.distribute_strategy):
-            callbacks = [budget, Progress(show, data.facts["tokens_per_step"]), validation, checkpoint]
+            callbacks.insert(1, Progress(show, data.facts["tokens_per_step"]))
             callbacks.append(RunLog(folder, functools.partial(draw_curves, metric=validation.metric, **picture)))
         started, first_step = time.monotonic(), model.run.step
         model.fit(data, steps_per_epoch=_OPEN_ENDED, callbacks=callbacks, verbose=0)

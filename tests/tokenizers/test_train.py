@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from kzoo.errors import InputError
 from kzoo.io import Corpus
-from kzoo.tokenizers import WordPiece, word_counts
+from kzoo.tokenizers import WordPiece, bert_words, word_counts
 from kzoo.tokenizers.learning import learn_pieces
 
 TEXTS = random.__doc__.splitlines() + subprocess.__doc__.splitlines()
@@ -100,22 +100,27 @@ def test_files_and_another_process_give_the_same_vocabulary(tmp_path):
     assert output.strip() == expected
 
 
+def count(texts, lowercase, max_characters):
+    counts = word_counts.count_words(texts, lambda block: bert_words.count_block(block, lowercase), max_characters)
+    return {word.decode(): number for word, number in counts.items()}
+
+
 def test_words_are_counted_as_bert_splits_them(monkeypatch):
     monkeypatch.setattr(word_counts, "_BLOCK_CHARACTERS", 50)
     texts = [*TEXTS, "\n".join(TEXTS)]  # ASCII, in texts both shorter and longer than a block
     expected = Counter(re.findall(r"[a-z0-9]+|\S", " ".join(texts).lower()))
-    assert word_counts.count_words(texts, True, 10_000) == expected
+    assert count(texts, True, 10_000) == expected
 
     texts = ["Café cafe\xa0東京 zero\u200bwidth ΟΔΟΣ"]
-    assert word_counts.count_words(texts, True, 100) == Counter(["cafe", "cafe", "東", "京", "zerowidth", "οδοσ"])
-    assert word_counts.count_words(texts, False, 100) == Counter(["Café", "cafe", "東", "京", "zerowidth", "ΟΔΟΣ"])
+    assert count(texts, True, 100) == Counter(["cafe", "cafe", "東", "京", "zerowidth", "οδοσ"])
+    assert count(texts, False, 100) == Counter(["Café", "cafe", "東", "京", "zerowidth", "ΟΔΟΣ"])
 
 
 def test_bounded_counts_keep_frequent_words_even_if_they_come_late(monkeypatch):
     monkeypatch.setattr(word_counts, "_BLOCK_CHARACTERS", 200)
     early = [f"early{n}" for n in range(20)] * 8
     late = [f"late rare{n} " + "rare".join(f"{n}x{m} " for m in range(25)) for n in range(100)]
-    counts = word_counts.count_words(["the"] * 500 + early + late + ["the"], True, max_characters=100)
+    counts = count(["the"] * 500 + early + late + ["the"], True, max_characters=100)
     assert sum(map(len, counts)) <= 100
     assert counts["the"] == 501
     assert 80 <= counts["late"] <= 100

@@ -4,14 +4,17 @@ from functools import reduce
 from typing import Any
 
 import keras
+import tensorflow as tf
 from keras import ops
 
 from kzoo.errors import InputError
 from kzoo.layers import masks
-from kzoo.layers.attention.dot_product import DotProductAttention
+from kzoo.layers.attention.dot_product import DotProductAttention, heads_first
 from kzoo.layers.linear import Linear
 from kzoo.layers.part import Part, Tensor, build_all, register
 from kzoo.layers.tokens import Tokens, counting_positions, with_padding
+
+Memory = dict[str, Tensor]  # "key" and "value", each [B, H, S, E]
 
 
 @register
@@ -24,6 +27,7 @@ class MultiHeadAttention(Part):
     Args:
         heads: how many heads.
         head_width: the width of each; D / heads by default.
+        key_heads: fewer heads for keys and values, each shared by a group of queries (Ainslie et al. 2023).
         causal: hide later tokens.
         radius: hide tokens further away than this.
         positions: a layer that puts positions into queries and keys, such as `RotaryPositions`.
@@ -36,6 +40,7 @@ class MultiHeadAttention(Part):
         heads: int,
         head_width: int | None = None,
         *,
+        key_heads: int | None = None,
         causal: bool = False,
         radius: int | None = None,
         positions: keras.layers.Layer | None = None,
@@ -47,7 +52,10 @@ class MultiHeadAttention(Part):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.heads, self.head_width, self.causal, self.radius = heads, head_width, causal, radius
+        if key_heads is not None and (key_heads < 1 or heads % key_heads):
+            raise InputError(f"{heads} heads do not divide into groups for {key_heads} key_heads.")
+        self.heads, self.head_width, self.key_heads = heads, head_width, key_heads
+        self.causal, self.radius = causal, radius
         self.positions, self.query_norm, self.key_norm = positions, query_norm, key_norm
         self.use_bias, self.dropout, self.init_std = use_bias, dropout, init_std
         self.attend = DotProductAttention(dropout, dtype=self.dtype_policy)
@@ -65,8 +73,8 @@ class MultiHeadAttention(Part):
             return layer
 
         self.query = linear("query", width, self.heads * head_width)
-        self.key = linear("key", source_width, self.heads * head_width)
-        self.value = linear("value", source_width, self.heads * head_width)
+        self.key = linear("key", source_width, (self.key_heads or self.heads) * head_width)
+        self.value = linear("value", source_width, self.key.units)
         self.out = linear("out", self.heads * head_width, width)
         build_all((None, None, self.heads, head_width), self.positions, self.query_norm, self.key_norm, self.attend)
 
@@ -84,21 +92,49 @@ class MultiHeadAttention(Part):
     ) -> Tensor:
         tokens = _complete(with_padding(tokens, mask, x_mask), x)
         source_tokens = tokens if source is None else _complete(with_padding(source_tokens, source_mask), source)
-        source = x if source is None else source
-
-        query = self._split_heads(self.query(x), self.query_norm)  # [B, T, H, E]
-        key = self._split_heads(self.key(source), self.key_norm)  # [B, S, H, E]
-        value = self._split_heads(self.value(source))
-        if self.positions is not None:
-            query, key = self.positions(query, tokens["positions"]), self.positions(key, source_tokens["positions"])
-
-        visible = self._visible(tokens, source_tokens)
-        mixed, weights = self.attend(query, key, value, visible, return_weights=True, training=training)
-        output = self.out(ops.reshape(mixed, (*ops.shape(x)[:2], self.query.units)))  # [B, T, D]
+        memory = self.remember(x if source is None else source, source_tokens)
+        output, weights = self.recall(x, memory, tokens, source_tokens, training)
         return (output, weights) if return_weights else output
 
+    def remember(self, source: Tensor, source_tokens: Tokens) -> Memory:
+        """The keys and values of `source`."""
+        key = self._split_heads(self.key(source), self.key_norm)  # [B, S, H, E]
+        if self.positions is not None:
+            key = self.positions(key, source_tokens.get("positions"))
+        return {"key": heads_first(key), "value": heads_first(self._split_heads(self.value(source)))}
+
+    def recall(
+        self, x: Tensor, memory: Memory, tokens: Tokens, source_tokens: Tokens, training: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The output [B, T, D] and the weights of attention from `x` to what `remember` gave."""
+        query = self._split_heads(self.query(x), self.query_norm)  # [B, T, H, E]
+        if self.positions is not None:
+            query = self.positions(query, tokens["positions"])
+        visible = self._visible(tokens, source_tokens)
+        mixed, weights = self.attend.mix(query, memory["key"], memory["value"], visible, training)
+        return self.out(ops.reshape(mixed, (*ops.shape(x)[:2], self.query.units))), weights
+
+    def empty_state(self, rows: Tensor, length: Tensor) -> Memory:
+        """A cache with room for `length` tokens."""
+        heads = self.key_heads or self.heads
+        shape = [rows, heads, length, self.key.units // heads]
+        return {name: tf.zeros(shape, self.compute_dtype) for name in ("key", "value")}
+
+    def decode(self, x: Tensor, positions: Tensor, state: Memory) -> tuple[Tensor, Memory]:
+        """Causal attention for new tokens, which enter the cache at their `positions` [B, T].
+
+        Whatever the cache holds at later places is hidden, so a prompt's padding needs no mask.
+        """
+        tokens, (rows, heads, length, _) = {"positions": positions}, ops.shape(state["key"])
+        axes = tf.range(rows)[:, None, None], tf.range(heads)[:, None], positions[:, None]
+        places = tf.stack([tf.broadcast_to(axis, [rows, heads, tf.shape(x)[1]]) for axis in axes], axis=-1)
+        new = self.remember(x, tokens)
+        state = {name: tf.tensor_scatter_nd_update(state[name], places, new[name]) for name in state}
+        return self.recall(x, state, tokens, {"positions": tf.range(length)[None]})[0], state
+
     def _split_heads(self, x: Tensor, norm: keras.layers.Layer | None = None) -> Tensor:
-        x = ops.reshape(x, (*ops.shape(x)[:2], self.heads, x.shape[-1] // self.heads))
+        head_width = self.query.units // self.heads
+        x = ops.reshape(x, (*ops.shape(x)[:2], x.shape[-1] // head_width, head_width))
         return x if norm is None else norm(x)
 
     def _visible(self, queries: Tokens, keys: Tokens) -> Tensor | None:

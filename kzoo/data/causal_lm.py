@@ -1,0 +1,81 @@
+"""Batches for a language model, from raw text."""
+
+import functools
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from kzoo.data.cache import TokenCache, require_tokenizer
+from kzoo.data.chunks import NOTHING, Chunks, each_once, mixed_stream
+from kzoo.data.mixtures import mixed_counts, weighted_sources
+from kzoo.data.seeking import finish, in_full_batches, no_autograph, require_positive, seekable
+from kzoo.data.streams import tokenize_stream
+from kzoo.errors import InputError
+from kzoo.io import Corpus, Source
+from kzoo.tokenizers import Tokenizer
+
+Text = Source | Corpus | TokenCache
+
+
+@no_autograph
+def causal_lm(
+    text: Text | Sequence[Text],
+    tokenizer: Tokenizer,
+    *,
+    seq_len: int = 128,
+    batch_size: int = 32,
+    training: bool = True,
+    weights: Sequence[float] | None = None,
+    seed: int = 0,
+    cache_dir: str | os.PathLike | None = None,
+) -> tf.data.Dataset:
+    """Full rows, whose targets are the next tokens. Each pass predicts every token once.
+
+    A file of plain text is one stream. Documents are packed with an end token between them, and attention stays
+    inside each. The arguments are as for `masked_lm`; make a `kzoo.io.Corpus` with `verbatim=True`.
+    """
+    require_positive(batch_size=batch_size)
+    if seq_len < 5:
+        raise InputError(f"seq_len must be 5 or more, not {seq_len}.")
+    if weights is not None and not training:
+        raise InputError("weights are for training: evaluation counts every row once.")
+    caches = [_cached(source, tokenizer, cache_dir) for source in weighted_sources(text, weights)]
+    sources = [Chunks(cache, seq_len + 1, overlap=1) for cache in caches]
+    shares = list(weights or [source.per_epoch for source in sources])
+    steps = math.ceil(sum(source.per_epoch for source in sources) / batch_size)
+
+    def make_rows(chunks: tf.Tensor) -> tuple[Any, Any, Any]:
+        is_token = (chunks != NOTHING) & (chunks < tokenizer.vocab_size)  # marks stand only at a shard's ends
+        ids = tf.where(is_token, chunks, tokenizer.end_id)
+        documents = tf.cumsum(tf.cast(ids[..., :-1] == tokenizer.end_id, tf.int32), axis=-1)
+        is_scored = tf.cast(is_token[..., :-1] & is_token[..., 1:], tf.float32)
+        return {"token_ids": ids[..., :-1], "document_ids": documents}, ids[..., 1:], is_scored
+
+    @no_autograph
+    def from_step(step: int) -> tf.data.Dataset:
+        chunks = mixed_stream(sources, shares, seed, step * batch_size).batch(batch_size, drop_remainder=True)
+        return finish(chunks.map(make_rows))
+
+    if training:
+        shape = {"seq_len": seq_len, "batch_size": batch_size}
+        one_pass = functools.partial(causal_lm, caches, tokenizer, training=False, **shape)
+        dataset = seekable(from_step(0).apply(tf.data.experimental.assert_cardinality(-1)), from_step, steps, one_pass)
+    else:
+        dataset = in_full_batches(each_once(sources, seed).map(make_rows), batch_size, steps)
+    dataset.facts = {
+        "task": "causal_lm",
+        "seq_len": seq_len,
+        "tokens_per_step": batch_size * seq_len,
+        "token_counts": mixed_counts(caches, shares),
+        "bytes_per_token": sum(cache.text_bytes for cache in caches) / sum(cache.tokens for cache in caches),
+    }
+    return dataset
+
+
+def _cached(text: Any, tokenizer: Tokenizer, cache_dir: str | os.PathLike | None) -> TokenCache:
+    if isinstance(text, TokenCache):
+        return require_tokenizer(text, tokenizer)
+    return tokenize_stream(text if isinstance(text, Corpus) else Corpus(text, verbatim=True), tokenizer, cache_dir)[0]

@@ -1,0 +1,87 @@
+"""Parallel text, cached as ids: each pair is two documents in a row, in one shard."""
+
+import collections
+import hashlib
+import heapq
+import itertools
+import os
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kzoo.data import cache
+from kzoo.data.cache import ShardWriter, TokenCache, cached, tokenized
+from kzoo.data.chunks import each_shard, find_marks
+from kzoo.errors import InputError
+from kzoo.io.parallel import Pair, ParallelText
+from kzoo.tokenizers import Tokenizer
+
+HELD_OUT_SOURCES = 1000
+
+
+def held_out_pairs(text: Iterable[Pair]) -> list[Pair]:
+    """All the pairs of the sources with the highest hashes: 1,000 sources, or a twentieth of the pairs if less."""
+    held: dict[bytes, dict[Pair, None]] = {}
+    hashes: list[bytes] = []  # a heap of the keys of `held`
+    total = 0
+    for pair in text:
+        total += 1
+        digest = _digest(pair[0])
+        if digest not in held:
+            heapq.heappush(hashes, digest)
+        held.setdefault(digest, {})[pair] = None
+        if len(held) > HELD_OUT_SOURCES:
+            del held[heapq.heappop(hashes)]
+    if len(held) < 2:
+        raise InputError("All the pairs have the same source, so none can be held out. Give validation data.")
+    count = max(
+        1, min(round(cache.HELD_OUT_SHARE * total), len(held) if len(held) == HELD_OUT_SOURCES else len(held) // 2)
+    )
+    return [pair for digest in heapq.nlargest(count, hashes) for pair in held[digest]]
+
+
+def _digest(source: str) -> bytes:
+    """Sources that differ only in case and spacing are the same."""
+    return hashlib.blake2b(" ".join(source.casefold().split()).encode(errors="replace"), digest_size=8).digest()
+
+
+def tokenize_pairs(
+    text: ParallelText, tokenizer: Tokenizer, cache_dir: str | os.PathLike | None = None, held: Collection[Pair] = ()
+) -> TokenCache:
+    """The ids of the pairs, less all those that have the source of a `held` one."""
+    left_out = {_digest(source) for source, _ in held}
+
+    def build(folder: str) -> dict[str, Any]:
+        writer = ShardWriter(folder, "pairs", tokenizer.vocab_size)
+        pairs = (pair for pair in text if not left_out or _digest(pair[0]) not in left_out)
+        sides = tokenized(itertools.chain.from_iterable(pairs), tokenizer)
+        for source, target in zip(sides, sides, strict=True):
+            # What is cut here to fit a shard is overlong for any model, and will be counted so.
+            source, target = (ids[: cache.SHARD_TOKENS // 2 - 2] for ids in (source, target))
+            if source.size and target.size:
+                writer.make_room(source.size + target.size + 4)
+                writer.add(source)
+                writer.add(target)
+        if not writer.documents:
+            raise InputError("No pair is left to train on.")
+        return {"pairs": writer.finish()}
+
+    held_digest = hashlib.sha256(b"".join(sorted(left_out))).hexdigest()
+    return cached(f"pairs {text.fingerprint()} {tokenizer.fingerprint()} {held_digest}", cache_dir, build)[0]
+
+
+def find_pairs(pairs: TokenCache, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Where each pair's source starts in `ids`, and the lengths of its two sides, each with an end token."""
+    opens, closes = find_marks(pairs, ids)
+    lengths = closes - opens
+    return opens[::2] + 1, lengths[::2], lengths[1::2]
+
+
+def count_lengths(pairs: TokenCache) -> np.ndarray:
+    """A row of (source length, target length, how many pairs) for each combination that occurs."""
+    counts: collections.Counter[tuple[int, int]] = collections.Counter()
+    for ids in each_shard(pairs):
+        counts.update(zip(*(side.numpy().tolist() for side in find_pairs(pairs, ids)[1:]), strict=True))
+    return np.array([[*lengths, count] for lengths, count in sorted(counts.items())])

@@ -1,0 +1,193 @@
+"""Batches for a sequence-to-sequence model, from raw parallel text."""
+
+import math
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from kzoo.data.buckets import MOST_BUCKETS, choose_buckets, filter_lengths
+from kzoo.data.cache import TokenCache, require_tokenizer
+from kzoo.data.chunks import Chunks, taking_turns
+from kzoo.data.mixtures import weighted_sources
+from kzoo.data.pairs import count_lengths, find_pairs, tokenize_pairs
+from kzoo.data.seeking import finish, key_of, no_autograph, require_positive, seekable
+from kzoo.errors import InputError
+from kzoo.io import ParallelText, Source
+from kzoo.io.parallel import Pair
+from kzoo.tokenizers import Tokenizer
+
+MAX_RATIO = 2.5
+
+Text = Source | ParallelText | TokenCache
+
+
+@no_autograph
+def translation(
+    text: Text | Sequence[Text],
+    tokenizer: Tokenizer,
+    *,
+    seq_len: int = 128,
+    batch_tokens: int = 2048,
+    batch_size: int | None = None,
+    training: bool = True,
+    max_ratio: float | None = MAX_RATIO,
+    weights: Sequence[float] | None = None,
+    fixed_shapes: bool = False,
+    seed: int = 0,
+    cache_dir: str | os.PathLike | None = None,
+) -> tf.data.Dataset:
+    """Pairs of like length, in a few shapes of batch. The batch at step n depends on `seed` and n alone.
+
+    Args:
+        text: tables with two columns of text, or a `kzoo.io.ParallelText`; or several of them.
+        seq_len: training leaves out a pair with a longer side, its end token counted.
+        batch_tokens: the most tokens on a batch's longer side, padding included.
+        batch_size: a number of rows, in place of `batch_tokens`.
+        training: if true the batches are endless, and `fit` counts one pass as an epoch. If false they are one
+            pass over all the pairs, which are read into memory and cut at `seq_len`.
+        max_ratio: training leaves out a pair whose lengths are this many times off the usual proportion.
+        weights: each source's share of the pairs.
+        fixed_shapes: gives all batches one shape, as a TPU needs.
+    """
+    require_positive(batch_tokens=batch_tokens, batch_size=1 if batch_size is None else batch_size)
+    if seq_len < 5 or (max_ratio and not max_ratio > 1):
+        raise InputError(f"seq_len must be 5 or more, and max_ratio above 1, not {seq_len} and {max_ratio}.")
+    if weights is not None and not training:
+        raise InputError("weights are for training: evaluation counts every row once.")
+    texts = [
+        x if isinstance(x, ParallelText | TokenCache) else ParallelText(x) for x in weighted_sources(text, weights)
+    ]
+
+    def one_pass() -> tf.data.Dataset:
+        if any(isinstance(source, TokenCache) for source in texts):
+            raise InputError("Pairs are scored from their text, not from a cache.")
+        pairs = (pair for source in texts for pair in source)  # type: ignore[union-attr]
+        return scoring_batches(pairs, tokenizer, seq_len, batch_size or 64, fixed_shapes)
+
+    if not training:
+        return one_pass()
+    caches = [
+        require_tokenizer(x, tokenizer) if isinstance(x, TokenCache) else tokenize_pairs(x, tokenizer, cache_dir)
+        for x in texts
+    ]
+    lengths = [filter_lengths(count_lengths(cache), seq_len, max_ratio) for cache in caches]
+    everything = np.concatenate(lengths)
+    size = batch_size * everything[:, 1].max() // 2 if batch_size else batch_tokens
+    buckets = choose_buckets(everything, size, 1 if fixed_shapes else MOST_BUCKETS)
+
+    streams: list[_Stream] = []
+    for bucket in range(len(buckets.limits)):
+        members = everything[buckets.of(everything) == bucket]
+        widths = int(members[:, 0].max()), int(members[:, 1].max())
+        rows = batch_size or _round_down(min(max(1, batch_tokens // max(widths)), int(members[:, 2].sum())))
+        for index, (cache, own) in enumerate(zip(caches, lengths, strict=True)):
+            if len(members := own[buckets.of(own) == bucket]):
+                emphasis = weights[index] / sum(weights) * everything[:, 2].sum() / own[:, 2].sum() if weights else 1
+                chunks = Chunks(cache, sum(widths), _with_lengths(cache, members))
+                streams.append(_Stream(chunks, widths, rows, emphasis * chunks.per_epoch / rows))
+
+    def batches(index: int, taken: int) -> tf.data.Dataset:
+        chunks, widths, rows, _ = streams[index]
+        stream = chunks.stream(key_of(seed, 0, index), taken * rows).batch(rows, drop_remainder=True)
+        return stream.map(lambda chunk: _batch(*_split(chunk, tokenizer), tokenizer, widths))
+
+    @no_autograph
+    def from_step(step: int) -> tf.data.Dataset:
+        return finish(taking_turns(batches, [stream.per_epoch for stream in streams], step))
+
+    steps = math.ceil(sum(stream.per_epoch for stream in streams) - 1e-9)
+    dataset = seekable(from_step(0).apply(tf.data.experimental.assert_cardinality(-1)), from_step, steps, one_pass)
+    dataset.facts = {
+        "task": "seq2seq",
+        "seq_len": seq_len,
+        "tokens_per_step": float(everything[:, :2].sum(axis=1) @ everything[:, 2]) / steps,
+        "pairs": int(everything[:, 2].sum()),
+        "shapes": list(dict.fromkeys((stream.rows, *stream.widths) for stream in streams)),
+    }
+    return dataset
+
+
+@no_autograph
+def scoring_batches(
+    pairs: Iterable[Pair], tokenizer: Tokenizer, seq_len: int, batch_size: int, fixed_shapes: bool = False
+) -> tf.data.Dataset:
+    """Every pair once, shortest first."""
+    sources, targets = (tokenizer(side) for side in zip(*sorted(pairs, key=lambda pair: len(pair[1])), strict=True))
+
+    def make_batch(rows: tf.Tensor) -> tuple[Any, Any, Any]:
+        if not fixed_shapes:
+            return _batch(
+                *(tf.gather(side, rows)[:, :seq_len] for side in (sources, targets)), tokenizer, None, seq_len
+            )
+        is_row = tf.cast(tf.range(batch_size) < tf.size(rows), tf.float32)
+        rows = tf.ensure_shape(tf.pad(rows, [[0, batch_size - tf.size(rows)]]), [batch_size])
+        inputs, labels, weights = _batch(tf.gather(sources, rows), tf.gather(targets, rows), tokenizer, (seq_len,) * 2)
+        return inputs, labels, weights * is_row[:, None]
+
+    dataset = finish(tf.data.Dataset.range(sources.shape[0]).batch(batch_size).map(make_batch))
+    dataset.facts = {"task": "seq2seq", "seq_len": seq_len}
+    return dataset
+
+
+def with_end(ids: tf.RaggedTensor, tokenizer: Tokenizer, width: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each row's ids, cut to leave room for an end token, and its padding mask: [B, width]"""
+    lengths = tf.minimum(tf.cast(ids.row_lengths(), tf.int32), width - 1)[:, None]
+    places, dense = tf.range(width), ids.to_tensor(tokenizer.pad_id, shape=tf.stack([-1, width]))
+    dense = tf.where(places == lengths, tokenizer.end_id, dense)
+    shape = [ids.shape[0], width if isinstance(width, int) else None]
+    return tf.ensure_shape(dense, shape), tf.ensure_shape(places <= lengths, shape)
+
+
+def needed_width(ids: tf.RaggedTensor, seq_len: int) -> tf.Tensor:
+    return tf.clip_by_value(tf.reduce_max(tf.cast(ids.row_lengths(), tf.int32)), 0, seq_len - 1) + 1
+
+
+class _Stream(NamedTuple):
+    """One source's pairs in one bucket."""
+
+    chunks: Chunks
+    widths: tuple[int, int]
+    rows: int
+    per_epoch: float  # batches
+
+
+def _round_down(rows: int) -> int:
+    """To a number that replicas divide, at a small cost."""
+    multiple = 8 if rows >= 64 else 2 if rows >= 8 else 1
+    return rows // multiple * multiple
+
+
+def _with_lengths(cache: TokenCache, lengths: np.ndarray) -> Any:
+    """The spans of the pairs that have these lengths. For each target length, their sources' form a range."""
+    least, most = np.full(lengths[:, 1].max() + 2, 2**31), np.zeros(lengths[:, 1].max() + 2, np.int64)
+    np.minimum.at(least, lengths[:, 1], lengths[:, 0])
+    np.maximum.at(most, lengths[:, 1], lengths[:, 0])
+
+    def spans(ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        starts, source, target = find_pairs(cache, ids)
+        at = tf.minimum(target, len(most) - 1)
+        chosen = tf.where((tf.gather(least, at) <= source) & (source <= tf.gather(most, at)))[:, 0]
+        return tf.gather(starts, chosen), tf.gather(source + target, chosen)  # two marks stand between the sides
+
+    return spans
+
+
+def _split(chunks: tf.Tensor, tokenizer: Tokenizer) -> list[tf.RaggedTensor]:
+    is_mark = chunks >= tokenizer.vocab_size
+    in_target = tf.cumsum(tf.cast(is_mark, tf.int32), axis=1) > 0
+    return [tf.ragged.boolean_mask(chunks, side & ~is_mark & (chunks >= 0)) for side in (~in_target, in_target)]
+
+
+def _batch(
+    sources: tf.RaggedTensor, targets: tf.RaggedTensor, tokenizer: Tokenizer, widths: Any, seq_len: int = 0
+) -> tuple[Any, Any, Any]:
+    """With no `widths`, each side is as wide as it needs, up to `seq_len`."""
+    widths = widths or [needed_width(side, seq_len) for side in (sources, targets)]
+    source_ids, source_mask = with_end(sources, tokenizer, widths[0])
+    target_ids, target_mask = with_end(targets, tokenizer, widths[1])
+    shifted = tf.pad(target_ids[:, :-1], [[0, 0], [1, 0]], constant_values=tokenizer.start_id)
+    inputs = {"encoder_token_ids": source_ids, "encoder_padding_mask": source_mask, "decoder_token_ids": shifted}
+    return inputs, target_ids, tf.cast(target_mask, tf.float32)

@@ -1,0 +1,35 @@
+"""What each kind of search keeps track of. K is the beams of a row, and N the most new tokens of any row."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from kzoo.decoding.options import Options, Tensor
+
+NO_TOKEN = -1
+
+
+class Hypotheses(NamedTuple):
+    token_ids: Tensor  # [B, K, N], filled with NO_TOKEN
+    scores: Tensor  # [B, K]
+
+
+class Progress(NamedTuple):
+    live: Hypotheses  # scored by log-probability
+    finished: Hypotheses  # the best so far, with the length penalty and without their end token
+    is_done: Tensor  # [B]
+
+
+def per_row(value: Tensor, rows: Tensor, dtype: tf.DType = tf.float32) -> Tensor:
+    return tf.broadcast_to(tf.cast(tf.convert_to_tensor(value, dtype_hint=dtype), dtype), [rows])
+
+
+def appended(token_ids: Tensor, tokens: Tensor, count: Tensor) -> Tensor:
+    """[B, K, N] with `tokens` [B, K] at the place `count`."""
+    return tf.where(tf.range(tf.shape(token_ids)[2]) == count, tokens[..., None], token_ids)
+
+
+def with_length_penalty(log_probs: Tensor, length: Tensor, options: Options) -> Tensor:
+    """[B, K] to scores. `length` is one number, or [B]."""
+    rows = tf.shape(log_probs)[0]
+    return log_probs / (((5 + per_row(length, rows)) / 6) ** per_row(options.length_penalty, rows))[:, None]

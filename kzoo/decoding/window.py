@@ -1,0 +1,41 @@
+"""Lets a language model write on past the length that it knows."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from kzoo.decoding.options import Tensor
+from kzoo.decoding.search import Prefill, Step
+
+
+def with_window(prefill: Prefill, step: Step, window: int) -> tuple[Prefill, Step]:
+    """When a row has filled the `window`, it forgets the oldest quarter and reads the rest afresh.
+
+    So the model sees no position or distance that it was not trained on, and a token's mean cost stays flat.
+    The functions must be a decoder-only backbone's, with no context, and no prompt may be longer than the window.
+    """
+    forgotten = max(1, window // 4)
+
+    def windowed_prefill(inputs: Any, max_length: Tensor) -> tuple[Tensor, Any, Any]:
+        ids, length = tf.cast(inputs["token_ids"], tf.int32), tf.minimum(max_length, window)
+        log_probs, context, cache = prefill(inputs, length)
+        ids = tf.pad(ids, [[0, 0], [0, length - tf.shape(ids)[1]]])
+        return log_probs, context, {"cache": cache, "ids": ids, "start": tf.zeros_like(ids[:, 0])}
+
+    def windowed_step(ids: Tensor, index: Tensor, state: Any, context: Any) -> tuple[Tensor, Any]:
+        is_full = index - state["start"] >= window
+
+        def slide() -> Any:
+            rows = tf.where(is_full)
+            kept = tf.gather_nd(state["ids"], rows)[:, forgotten:]
+            fresh = windowed_prefill({"token_ids": kept}, tf.shape(state["ids"])[1])[2]
+            fresh["start"] = tf.gather_nd(state["start"], rows) + forgotten
+            return tf.nest.map_structure(lambda old, new: tf.tensor_scatter_nd_update(old, rows, new), state, fresh)
+
+        slid = tf.cond(tf.reduce_any(is_full), slide, lambda: state)
+        place = index - slid["start"]
+        log_probs, cache = step(ids, place, slid["cache"], context)
+        written = tf.where(tf.range(tf.shape(slid["ids"])[1]) == place[:, None], ids[:, None], slid["ids"])
+        return log_probs, {"cache": cache, "ids": written, "start": slid["start"]}
+
+    return windowed_prefill, windowed_step

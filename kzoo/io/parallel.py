@@ -1,0 +1,137 @@
+"""Parallel text, as a stream of sources and their targets."""
+
+import os
+from collections.abc import Iterator
+from itertools import chain
+
+from kzoo.errors import InputError
+from kzoo.io.cells import as_text
+from kzoo.io.columns import source_and_target_columns
+from kzoo.io.files import File
+from kzoo.io.lines import read_lines
+from kzoo.io.names import LANGUAGES, SOURCES_AND_TARGETS
+from kzoo.io.notes import Notes, Skipped, listing
+from kzoo.io.opening import aligned_table, are_small_texts, fingerprint_of, misalignment, open_table
+from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
+from kzoo.io.sources import Source, describe, list_files
+from kzoo.io.table import Row, Table
+
+Pair = tuple[str, str]
+
+_USUAL_NAMES = sorted({name for pair in SOURCES_AND_TARGETS for name in pair})
+
+
+class ParallelText:
+    """`(source, target)` pairs of non-empty strings. Each pass streams them afresh, in the same order.
+
+    Args:
+        source: tables with a column for each side or, with `target`, the source side's files.
+        target: line-aligned files, in the order of `source`; or a folder with the same file names as `source`.
+    """
+
+    def __init__(self, source: Source, target: Source | None = None, options: ReadOptions = DEFAULT_OPTIONS) -> None:
+        self._options, self._notes, self._reported = options, Notes(), False
+        self._sources = list_files(source, self._notes)
+        self._targets = [] if target is None else _matched(self._sources, list_files(target, self._notes))
+        self._whole_files = bool(self._targets) and self._are_whole_files()
+        if self._whole_files:
+            self._notes.say(describe(source), "each file is one text (--documents=files).")
+        if next(self._pairs(skipped := Skipped()), None) is None:
+            raise InputError(f"{describe(source)} has no pair of texts. {skipped}".strip())
+
+    def __iter__(self) -> Iterator[Pair]:
+        yield from self._pairs(skipped := Skipped())
+        if not self._reported:
+            self._reported = True
+            skipped.report()
+
+    def fingerprint(self) -> str:
+        """A hash of the files' content and of how it is read."""
+        return fingerprint_of([*self._sources, *self._targets], (self._options, len(self._targets), self._whole_files))
+
+    def _are_whole_files(self) -> bool:
+        if self._options.documents != "auto":
+            return self._options.documents == "files"
+        pairs = list(zip(self._sources, self._targets, strict=True))
+        if len(pairs) == 1 or not all(file.found_under for file in self._sources):
+            return False
+        return are_small_texts(self._sources) or sum(bool(misalignment(p, self._options)) for p in pairs) * 2 > len(
+            pairs
+        )
+
+    def _pairs(self, skipped: Skipped) -> Iterator[Pair]:
+        for place, source, target, fault in self._rows():
+            if source and target and not fault:
+                yield source, target
+            elif source or target or fault:
+                skipped.add(place, fault or ("no target" if source else "no source"))
+
+    def _rows(self) -> Iterator[tuple[str, str, str, str | None]]:
+        options = self._options
+        for index, file in enumerate(self._sources):
+            files = [file, *self._targets[index : index + 1]]
+            if self._whole_files:
+                source, target = (as_text("\n".join(read_lines(side, options))) for side in files)
+                yield file.path, source, target, None
+                continue
+            table, columns = (aligned_table(files, options), [0, 1]) if self._targets else self._open(file)
+            for row in table.rows if columns else ():
+                yield table.place(row), as_text(row.cells[columns[0]]), as_text(row.cells[columns[1]]), row.fault
+
+    def _open(self, file: File) -> tuple[Table, list[int]]:
+        table = _unnested(_with_language_header(open_table(file, self._options, self._notes, _USUAL_NAMES)))
+        if not table.columns:
+            return table, []
+        if len(table.columns) == 1:
+            raise InputError(
+                f"{file.path} has one column, and parallel text needs two. Line-aligned files go in apart: as "
+                "--train_source and --train_target, --valid_source and --valid_target, or --data and --reference."
+            )
+        columns = source_and_target_columns(table, self._options)
+        source, target = (table.columns[column] for column in columns)
+        self._notes.say(file.path, f"source from column {source!r}; target from column {target!r}.")
+        return table, columns
+
+
+def _matched(sources: list[File], targets: list[File]) -> list[File]:
+    """The targets in the sources' order: by name if they are found in folders that share names."""
+    ours, theirs = (_by_name(files) for files in (sources, targets))
+    if all(file.found_under for file in (*sources, *targets)) and ours.keys() & theirs.keys():
+        if lone := [(ours | theirs)[name].path for name in sorted(ours.keys() ^ theirs.keys())]:
+            raise InputError(f"The two folders must hold the same file names, but {listing(lone, 5)} has no match.")
+        return [theirs[name] for name in ours]
+    if len(sources) != len(targets):
+        raise InputError(f"There are {len(sources)} source files and {len(targets)} target files. Each needs a match.")
+    return targets
+
+
+def _by_name(files: list[File]) -> dict[str, File]:
+    root = os.path.dirname(os.path.commonprefix([file.path for file in files]))
+    return {file.path[len(root) :].lstrip("/").removesuffix(".gz"): file for file in files}
+
+
+def _with_language_header(table: Table) -> Table:
+    """A first row such as `en`, `de` looks like any other short one, but for its words."""
+    first = next((row for row in table.rows if not row.is_blank), None)
+    if first is None:
+        return table
+    names = [as_text(cell) for cell in first.cells]
+    if all(map(str.isdecimal, table.columns)) and len({name.casefold() for name in names} & LANGUAGES) > 1:
+        return Table(table.path, names, table.rows, table.unit)
+    return Table(table.path, table.columns, chain([first], table.rows), table.unit)
+
+
+def _unnested(table: Table) -> Table:
+    """Opens up a column such as `{"translation": {"en": ..., "de": ...}}`."""
+    nested = [
+        at for at, name in enumerate(table.columns) if name.casefold() == "translation" and table.holds_objects(at)
+    ]
+    if not nested:
+        return table
+    cells = ((row, row.cells[nested[0]] if isinstance(row.cells[nested[0]], dict) else {}) for row in table.rows)
+    first = next((pair for pair in cells if pair[1]), None)
+    if first is None:
+        return Table(table.path, [], iter(()))
+    names = list(first[1])
+    rows = (Row(row.number, [cell.get(name) for name in names], row.fault) for row, cell in chain([first], cells))
+    return Table(table.path, names, rows, table.unit)

@@ -1,0 +1,128 @@
+"""What all backbones share: a config, stacks of blocks, and a way to be saved."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, Self
+
+import keras
+
+from kzoo.errors import InputError
+from kzoo.layers import Embedding
+from kzoo.layers.part import Tensor
+from kzoo.layers.recompute import call_recomputed
+from kzoo.models.config import Config, require_memory
+
+Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BackboneConfig(Config):
+    vocab_size: int = 30_522
+    layers: int = 12
+    width: int = 768
+    heads: int = 12
+    inner_width: int = 3072
+    max_length: int = 512
+    activation: Activation = "gelu"
+    dropout: float = 0.1
+    attention_dropout: float = 0.1
+    norm_epsilon: float = 1e-12
+    init_std: float = 0.02
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.width % self.heads:
+            raise InputError(f"A width of {self.width} does not divide into {self.heads} heads.")
+
+    def unexportable(self) -> list[str]:
+        """The settings in use that have no counterpart in Transformers."""
+        return []
+
+
+class Backbone(keras.Model):
+    """A model with no head and no loss. Its weights exist as soon as it does."""
+
+    architecture: ClassVar[str]
+    config_class: ClassVar[type[BackboneConfig]]
+    token_embedding: Embedding
+
+    def __init__(self, config: Any, **kwargs: Any) -> None:
+        count = config.parameter_count()
+        require_memory(4 * count, f"A model of {count:,} parameters", "Choose a smaller preset or smaller settings.")
+        super().__init__(**kwargs)
+        self.config = config
+        self.autocast = False  # ids that come as floats must not be rounded
+        self.final_norm: keras.layers.Layer | None = None
+        self.pretrained = False  # tasks choose gentler defaults for a backbone that has learned something
+        self.recompute = False
+
+    def build(self, input_shape: Any = None) -> None:
+        for layer in self.layers:
+            if not layer.built:
+                layer.build((None, None, self.config.width))
+
+    def _run(
+        self,
+        blocks: Sequence[keras.layers.Layer],
+        norm: keras.layers.Layer | None,
+        x: Tensor,
+        arguments: dict[str, Any],
+        intermediates: bool,
+        training: bool,
+        source: Tensor | None = None,
+        at: Tensor | None = None,
+    ) -> dict[str, Tensor]:
+        """Runs a stack on embeddings [B, T, D]. Each block takes `arguments`, and the last takes `at` too."""
+        outputs = {"hidden_states.0": x} if intermediates else {}
+        for index, block in enumerate(blocks):
+            inputs = [x] if source is None else [x, source]
+            named = arguments | {"training": training} | ({"at": at} if at is not None and block is blocks[-1] else {})
+            if intermediates:
+                x, weights = block(*inputs, return_weights=True, **named)
+                for kind, value in (weights if isinstance(weights, dict) else {"self": weights}).items():
+                    outputs[f"{'cross_' * (kind == 'cross')}attention_weights.{index}"] = value
+                outputs[f"hidden_states.{index + 1}"] = x
+            elif self.recompute and training:
+                x = call_recomputed(block, *inputs, **named)
+            else:
+                x = block(*inputs, **named)
+        return {"sequence_output": x if norm is None else norm(x), **outputs}
+
+    def _parts(self) -> dict[str, keras.layers.Layer]:
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        single = {name: value for name, value in public.items() if isinstance(value, keras.Layer)}
+        return single | {
+            f"{name}.{i}": x for name in public if name.endswith("blocks") for i, x in enumerate(public[name])
+        }
+
+    def pretraining_rate(self) -> float:
+        """A peak rate at which Muon trains this model from scratch."""
+        raise NotImplementedError
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "config": dataclasses.asdict(self.config),
+            "pretrained": self.pretrained,
+            "name": self.name,
+            "trainable": self.trainable,
+            "frozen": [name for name, layer in self._parts().items() if not layer.trainable],
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        backbone = cls(cls.config_class(**config["config"]), name=config["name"])
+        backbone.pretrained, backbone.trainable = config["pretrained"], config["trainable"]
+        for name in config["frozen"]:
+            backbone._parts()[name].trainable = False
+        return backbone
+
+
+def as_inputs(inputs: Any, keys: Sequence[str] = ("token_ids",)) -> dict[str, Tensor]:
+    """A model's input dictionary, from one or from bare ids. `keys` are those of the ids."""
+    inputs = inputs if isinstance(inputs, dict) else {"token_ids": inputs}
+    for key in keys:
+        if key not in inputs:
+            raise InputError(f"The inputs need the key {key!r}; they have {', '.join(inputs) or 'none'}.")
+        if keras.backend.standardize_dtype(inputs[key].dtype) == "string":
+            raise InputError("A model is called on token ids. For text, use its infer() or its tokenizer's pack().")
+    return inputs

@@ -1,0 +1,74 @@
+"""What backbones that write text share, and the decoder-only kind."""
+
+from typing import Any
+
+import tensorflow as tf
+from keras import ops
+
+from kzoo.layers import DecoderBlock, describe_tokens
+from kzoo.layers.part import Tensor
+from kzoo.layers.tokens import Tokens, counting_positions, pick
+from kzoo.models.backbone import Backbone, as_inputs
+
+
+class Generative(Backbone):
+    """A backbone that `kzoo.decoding` can search with. Every tensor of its context and its state has rows first."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[..., D] -> float32 [..., V]"""
+        return ops.cast(self.token_embedding.logits(hidden), "float32")
+
+    def prefill(self, inputs: Any, max_length: Tensor) -> tuple[Tensor, Any, Any]:
+        """The first new token's log-probabilities [B, V], a fixed context, and a state for `max_length` tokens."""
+        raise NotImplementedError
+
+    def step(self, ids: Tensor, index: Tensor, state: Any, context: Any) -> tuple[Tensor, Any]:
+        """Takes in a token [B] at its place [B] in each row. Returns the next one's log-probabilities, and the state."""
+        raise NotImplementedError
+
+    def _log_probs(self, hidden: Tensor) -> Tensor:
+        """From the last block's output at one position, [B, 1, D]."""
+        return tf.nn.log_softmax(self.logits(hidden if self.final_norm is None else self.final_norm(hidden))[:, 0])
+
+
+class Decoder(Generative):
+    """A causal backbone. Its inputs and outputs are an `Encoder`'s, but that nothing is pooled.
+
+    A subclass creates `token_embedding`, `blocks` and `final_norm`, and defines `embed`.
+    """
+
+    blocks: list[DecoderBlock]
+
+    def embed(self, inputs: dict[str, Tensor], tokens: Tokens, training: bool = False) -> Tensor:
+        """The input of the first block, [B, T, D]."""
+        raise NotImplementedError
+
+    def encode(
+        self, x: Tensor, tokens: Tokens, intermediates: bool = False, training: bool = False
+    ) -> dict[str, Tensor]:
+        """Runs the blocks on embeddings [B, T, D]."""
+        return self._run(self.blocks, self.final_norm, x, {"tokens": tokens}, intermediates, training)
+
+    def call(self, inputs: Any, intermediates: bool = False, training: bool = False) -> dict[str, Tensor]:
+        inputs = as_inputs(inputs)
+        tokens = describe_tokens(inputs)
+        return self.encode(self.embed(inputs, tokens, training), tokens, intermediates, training)
+
+    def prefill(self, inputs: Any, max_length: Tensor) -> tuple[Tensor, Any, Any]:
+        """Any padding must come after the prompts."""
+        inputs = as_inputs(inputs)
+        ids = tf.convert_to_tensor(inputs["token_ids"])
+        state = [block.attention.empty_state(tf.shape(ids)[0], max_length) for block in self.blocks]
+        x, state = self._decode(ids, counting_positions(ids), state)
+        lengths = tf.reduce_sum(tf.cast(inputs.get("padding_mask", tf.ones_like(ids)), tf.int32), axis=1)
+        return self._log_probs(pick(x, lengths[:, None] - 1)), {}, state
+
+    def step(self, ids: Tensor, index: Tensor, state: Any, context: Any) -> tuple[Tensor, Any]:
+        x, state = self._decode(ids[:, None], tf.cast(index, tf.int32)[:, None], state)
+        return self._log_probs(x), state
+
+    def _decode(self, ids: Tensor, positions: Tensor, state: list[Any]) -> tuple[Tensor, list[Any]]:
+        x, state = self.embed({"token_ids": ids}, {"positions": positions}), list(state)
+        for index, block in enumerate(self.blocks):
+            x, state[index] = block.decode(x, positions, state[index])
+        return x, state

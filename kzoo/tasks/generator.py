@@ -1,0 +1,160 @@
+"""What the tasks that write text share."""
+
+import codecs
+import collections
+import logging
+import secrets
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kzoo.decoding import Options
+from kzoo.decoding.options import IMPOSSIBLE, settle
+from kzoo.errors import InputError
+from kzoo.layers.part import Tensor
+from kzoo.tasks.task import text_columns
+from kzoo.tasks.token_task import TokenTask
+from kzoo.tokenizers import Tokenizer
+
+log = logging.getLogger("kzoo")
+
+_STRUCTURAL = ("beams", "n_best", "no_repeat_ngram")  # a new value of any other option is no new trace
+
+
+class Generator(TokenTask):
+    """A subclass defines `_search`. `decoding` holds the model's own defaults for `generate`."""
+
+    _continues_text: bool  # whether the new text goes on from the given one
+
+    def __init__(
+        self,
+        backbone: Any,
+        tokenizer: Tokenizer | None,
+        seq_len: int | None,
+        decoding: Mapping[str, Any] | None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(backbone, tokenizer, seq_len, **kwargs)
+        self.decoding = settle({}, decoding or {})
+        self.build()
+
+    def call(self, inputs: Any, training: bool = False) -> Tensor:
+        return self.backbone.logits(self.backbone(inputs, training=training)["sequence_output"])
+
+    def _search(self, ids: tf.RaggedTensor, options: Options, **hooks: Any) -> dict[str, Tensor]:
+        """What `kzoo.decoding.search` finds for the texts' ids, and for each whether it `is_cut`."""
+        raise NotImplementedError
+
+    def answer(
+        self, text: Tensor, pair: Tensor | None = None, options: Options | None = None, **hooks: Any
+    ) -> dict[str, Tensor]:
+        """`texts` and `scores`, each [B, n_best], and `is_cut` [B]."""
+        if pair is not None:
+            raise InputError(f"A {type(self).__name__} takes one text a row.")
+        tokenizer: Any = self.tokenizer
+        options = options or Options(**settle(self.decoding, {}))
+        found = self._search(tokenizer(text), options, **hooks)
+        ids = tf.reshape(found["token_ids"], [tf.size(text) * options.n_best, tf.shape(found["token_ids"])[2]])
+        texts = tokenizer.detokenize(tf.RaggedTensor.from_tensor(ids), continuing=self._continues_text)
+        return {"texts": tf.reshape(texts, [-1, options.n_best]), "scores": found["scores"], "is_cut": found["is_cut"]}
+
+    def result(self, answer: dict[str, Any]) -> dict[str, Any]:
+        """The best `text` and its `score`; with an `n_best` above 1, all of them in `hypotheses`."""
+        found = zip(answer["texts"], answer["scores"].tolist(), strict=True)
+        hypotheses = [{"text": text.decode(), "score": score} for text, score in found]
+        if len(hypotheses) == 1:
+            return hypotheses[0]
+        return hypotheses[0] | {"hypotheses": [row for row in hypotheses if row["score"] > IMPOSSIBLE / 2]}
+
+    def infer(
+        self,
+        texts: Iterable[Any],
+        pairs: Iterable[str] | None = None,
+        *,
+        batch_size: int = 32,
+        precision: str = "float32",
+        on_text: Callable[[str], Any] | None = None,
+        **decoding: Any,
+    ) -> list[dict[str, Any]]:
+        """A result for each text, in order. It takes the arguments of `generate`."""
+        columns, options = text_columns(texts, pairs), settle(self.decoding, decoding)
+        if len(columns) > 1:
+            raise InputError(f"A {type(self).__name__} takes one text a row.")
+        if on_text and len(columns[0]) != 1:
+            raise InputError(f"on_text follows one text, not {len(columns[0])}.")
+        structure = {name: options.pop(name) for name in _STRUCTURAL if name in options}
+        seed = options.pop("seed", secrets.randbits(62))
+        by_row = {name: np.full(len(columns[0]), value) for name, value in sorted(options.items())}
+        by_row["seed"] = _row_seeds(columns[0], seed)
+        streams = on_text is not None and structure.get("beams", 1) == 1
+
+        def answer(text: Tensor, *values: Tensor) -> dict[str, Tensor]:
+            hooks = {"on_tokens": lambda ids: tf.numpy_function(self._hear, [ids[0]], tf.bool)} if streams else {}
+            return self.answer(text, options=Options(**structure, **dict(zip(by_row, values, strict=True))), **hooks)
+
+        specs = [tf.TensorSpec([None], dtype) for dtype in (tf.string, *(x.dtype for x in by_row.values()))]
+        traced = self._traced((*sorted(structure.items()), *by_row, streams), answer, specs, precision)
+        self._listener = _Listener(self.tokenizer, self._continues_text, on_text) if on_text else None
+        answers = self._in_batches(traced, columns, batch_size, *by_row.values())
+        if cut := sum(answer["is_cut"] for answer in answers):
+            log.warning(
+                f"{cut:,} of {len(answers):,} texts are longer than the model's {self.seq_len} tokens, and are cut "
+                f"to their {'end' if self._continues_text else 'start'}."
+            )
+        results = [self.result(answer) for answer in answers]
+        if self._listener:
+            self._listener.finish(results[0]["text"])
+        return results
+
+    def generate(self, texts: str | Iterable[str], max_new_tokens: int | None = None, **options: Any) -> Any:
+        """The new text for each of `texts`, without special tokens. One string gives one string.
+
+        The options are those of `kzoo.decoding.Options`, and default to `self.decoding`. With an `n_best` above 1,
+        each text gets a list. With a `seed`, a text's sample is the same whatever the other texts are, and copies
+        of a text get different ones. `on_text` is called with each new piece of a single text as it is written.
+        `batch_size` and `precision` are as for `infer`.
+        """
+        results = self.infer(texts, max_new_tokens=max_new_tokens, **options)
+        new = [[x["text"] for x in row["hypotheses"]] if "hypotheses" in row else row["text"] for row in results]
+        return new[0] if isinstance(texts, str | bytes) else new
+
+    def _hear(self, id: np.integer) -> bool:
+        if self._listener:
+            self._listener.hear(int(id))
+        return True
+
+
+def _row_seeds(texts: list[bytes], seed: int) -> np.ndarray:
+    copies: collections.Counter[bytes] = collections.Counter()
+    seeds = np.zeros(len(texts), np.int64)
+    for row, text in enumerate(texts):
+        seeds[row] = np.random.SeedSequence([zlib.crc32(text), copies[text], seed]).generate_state(1, np.uint64)[0] >> 2
+        copies[text] += 1
+    return seeds
+
+
+class _Listener:
+    """Turns ids into text as they come, holding back the bytes of a character that is not yet whole."""
+
+    def __init__(self, tokenizer: Any, continuing: bool, on_text: Callable[[str], Any]) -> None:
+        self._spellings, self._on_text = tokenizer.spellings(), on_text
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._drops_space, self._said = tokenizer.prefix_space and not continuing, 0
+
+    def hear(self, id: int) -> None:
+        text = self._decoder.decode(self._spellings[id] if id < len(self._spellings) else b"")
+        if text and self._drops_space:
+            text, self._drops_space = text.removeprefix(" "), False
+        self._say(text)
+
+    def finish(self, whole: str) -> None:
+        """Says what is left: all of it, after a beam search."""
+        self._say(whole[self._said :])
+
+    def _say(self, text: str) -> None:
+        self._said += len(text)
+        if text:
+            self._on_text(text)

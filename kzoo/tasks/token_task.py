@@ -1,0 +1,32 @@
+"""How tasks that predict tokens are trained, unless the user says otherwise."""
+
+from typing import Any, ClassVar
+
+import keras
+
+from kzoo.tasks.task import Task
+from kzoo.training import Schedule
+from kzoo.training.optimizers import make_optimizer
+
+# Each optimizer's rate as a share of Muon's. BERT stalls at the unigram loss if Adam's is much higher.
+_RATE_RATIOS = {"muon": 1.0, "adamw": 0.15, "bert_adam": 0.1, "radam": 0.15, "lamb": 2.0}
+_CONTINUING = 0.2
+
+
+class TokenTask(Task):
+    """Muon, at the backbone's own rate from scratch, and gently for a backbone that has learned something."""
+
+    _muon_settings: ClassVar[dict[str, float]] = {"momentum": 0.9, "adam_rate_ratio": 2.0}
+
+    def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        history = super().fit(x, y, *args, **kwargs)
+        self.backbone.pretrained = True
+        return history
+
+    def default_optimizer(self, name: str | None = None) -> keras.optimizers.Optimizer:
+        name = name or "muon"
+        rate = self.backbone.pretraining_rate() * _RATE_RATIOS[name] * (_CONTINUING if self.backbone.pretrained else 1)
+        return make_optimizer(name, rate, **(self._muon_settings if name == "muon" else {}))
+
+    def default_schedule(self) -> Schedule:
+        return Schedule("warmup_flat_decay", warmup=0.03, decay=0.6)

@@ -1,0 +1,20 @@
+"""Graph ops on strings that several tokenizers share."""
+
+import tensorflow as tf
+import tensorflow_text as tf_text
+
+
+def as_valid_utf8(texts: tf.Tensor) -> tf.Tensor:
+    return tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8", errors="replace")
+
+
+def split_at(texts: tf.Tensor, byte: str | bytes) -> tf.RaggedTensor:
+    """The parts of each text that are not empty."""
+    # tf.strings.split either keeps empty parts or asks the C locale what a space is.
+    indices, parts, _ = tf.raw_ops.StringSplit(input=texts, delimiter=byte, skip_empty=True)
+    return tf.RaggedTensor.from_value_rowids(parts, indices[:, 0], tf.size(texts, tf.int64), validate=False)
+
+
+def sentencepiece_ids(model: bytes, texts: tf.Tensor) -> tf.RaggedTensor:
+    """The model is an attribute of an op in the caller's graph, so there is no resource to track or initialise."""
+    return tf_text.SentencepieceTokenizer(model).tokenize(texts)

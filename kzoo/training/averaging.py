@@ -1,0 +1,51 @@
+"""Checkpoint averaging (Vaswani et al. 2017), with no checkpoints to keep."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from kzoo.errors import InputError
+
+_SHARE_OF_RUN = 0.06  # the paper's base model averages over about its last 6,000 steps of 100,000
+
+
+class Averaging(keras.callbacks.Callback):
+    """Adds up the weights at `count` evenly spaced steps, of which the last ends the run. `Checkpoint` saves the sum.
+
+    Args:
+        every: the steps between them. By default they span the last 6% of the run.
+    """
+
+    def __init__(self, count: int = 5, every: int | None = None) -> None:
+        super().__init__()
+        if count < 1 or (every is not None and every < 1):
+            raise InputError("Averaging's count and every must be 1 or more.")
+        self.count, self.every = count, every
+        self.steps: list[int] = []  # those in the sums
+        self.sums: list[np.ndarray] = []
+
+    def get_state(self) -> dict[str, Any]:
+        return {"steps": list(self.steps)}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.steps = state["steps"]
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        run = self.model.run
+        if run.end is None:
+            raise InputError("Averaging needs to know the run's length: give fit steps_per_epoch.")
+        every = self.every or max(1, round(_SHARE_OF_RUN * (run.end - run.start) / max(1, self.count - 1)))
+        planned = range(run.end - (self.count - 1) * every, run.end + 1, every)
+        if not set(self.steps) <= set(planned):  # the run has grown
+            self.steps, self.sums = [], []
+        if any(max(self.steps, default=run.step - self.model.steps_per_execution) < n <= run.step for n in planned):
+            weights = self.model.get_weights()
+            self.sums = [a + b for a, b in zip(self.sums, weights, strict=True)] if self.steps else weights
+            self.steps.append(max(n for n in planned if n <= run.step))
+
+    def apply(self) -> bool:
+        """Gives the model the mean weights. Returns whether there were any."""
+        if self.steps:
+            self.model.set_weights([total / len(self.steps) for total in self.sums])
+        return bool(self.steps)

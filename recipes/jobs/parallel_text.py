@@ -1,0 +1,53 @@
+"""A translator's training and validation pairs, as the flags name them."""
+
+import dataclasses
+import logging
+
+from kzoo import InputError
+from kzoo.data.cache import TokenCache
+from kzoo.data.mixtures import weighted_sources
+from kzoo.data.pairs import held_out_pairs, tokenize_pairs
+from kzoo.io.parallel import Pair, ParallelText
+from kzoo.tokenizers import Tokenizer
+from recipes.cli.command import Options
+from recipes.runs import setup
+from recipes.runs.origin import Origin, learn_tokenizer
+
+log = logging.getLogger("kzoo")
+
+
+@dataclasses.dataclass
+class Pairs:
+    tokenizer: Tokenizer
+    train: list[TokenCache]
+    valid: list[Pair]
+
+
+def read_pairs(options: Options, origin: Origin) -> Pairs:
+    texts, valid_texts = _open(options, "train", setup.train_weights(options)), _open(options, "valid")
+    if not texts:
+        raise InputError("Give --train, or --train_source and --train_target. See --help.")
+    valid = list(valid_texts[0]) if valid_texts else [pair for text in texts for pair in held_out_pairs(text)]
+    sides = (side for text in texts for pair in text for side in pair)
+    fingerprint = None if origin.tokenizer else setup.digest([text.fingerprint() for text in texts])
+    tokenizer = learn_tokenizer(origin, options, sides, fingerprint)
+    train = [tokenize_pairs(text, tokenizer, options.cache_dir, () if valid_texts else valid) for text in texts]
+    log.info(
+        "Pairs: %s for training, of %s tokens; %s %s",
+        f"{sum(cache.documents for cache in train) // 2:,}",
+        f"{sum(cache.tokens for cache in train):,}",
+        f"{len(valid):,}",
+        "for validation" if valid_texts else "held out",
+    )
+    return Pairs(tokenizer, train, valid)
+
+
+def _open(options: Options, part: str, weights: list[float] | None = None) -> list[ParallelText]:
+    table, source, target = (getattr(options, part + suffix) for suffix in ("", "_source", "_target"))
+    reading = setup.read_options(options)
+    if not (source or target):
+        return [ParallelText(entry, options=reading) for entry in weighted_sources(table, weights)] if table else []
+    setup.at_most_one(options, part, f"{part}_source")
+    setup.require(options, f"{part}_source", f"{part}_target")
+    sides = zip(weighted_sources(source, weights), weighted_sources(target, weights), strict=True)
+    return [ParallelText(*pair, reading) for pair in sides]

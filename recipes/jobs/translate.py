@@ -1,0 +1,126 @@
+"""Trains a sequence-to-sequence model, from raw parallel text to a model folder."""
+
+import logging
+import math
+import shlex
+from typing import Any
+
+import kzoo
+from kzoo.data.translation import scoring_batches
+from kzoo.io.parallel import Pair
+from kzoo.tasks import Seq2Seq
+from kzoo.training import Averaging, Checkpoint
+from kzoo.training.cluster import is_chief
+from recipes.cli.command import Options
+from recipes.jobs.parallel_text import read_pairs
+from recipes.jobs.scoring import score_tokens, score_translations
+from recipes.runs import folder, setup, training
+from recipes.runs.budget import Budget
+from recipes.runs.origin import generators, origin_of, require_fit
+from recipes.runs.validation import Validation
+
+log = logging.getLogger("kzoo")
+
+_DEFAULT_EPOCHS, _DEFAULT_BATCH_TOKENS = 10, 2048
+_DECODING = {"beams": 4, "length_penalty": 0.6}
+_PAIRS_ON_THE_WAY = 500
+_CAPTION = "On the way, validation translates up to 500 pairs, greedily. The reported scores are for all, with beams."
+
+
+def run(options: Options) -> None:
+    strategy = setup.strategy_for(options)
+    origin = origin_of(options, generators(Seq2Seq, "transformer-tiny", prefix_space=True))
+    size = {"batch_size": options.batch_size, "batch_tokens": options.batch_tokens or _DEFAULT_BATCH_TOKENS}
+    if not options.prepare_only:
+        rows = options.batch_size and setup.batch_size(options, origin.seq_len, strategy)
+        folder.check_early(options)
+        require_fit(origin, options, rows or size["batch_tokens"] // origin.seq_len, strategy)
+    pairs = read_pairs(options, origin)
+    if options.prepare_only:
+        print(f"{sum(cache.tokens for cache in pairs.train):,} tokens are ready")
+        return
+
+    chosen = {"max_ratio": options.max_ratio, "weights": setup.train_weights(options), **size}
+    data = kzoo.data.translation(
+        pairs.train,
+        pairs.tokenizer,
+        seq_len=origin.seq_len,
+        fixed_shapes=bool(options.tpu),
+        seed=options.seed,
+        **chosen,
+    )
+    shapes = ", ".join(f"{rows} x ({source} + {target})" for rows, source, target in data.facts["shapes"])
+    log.info("Batches: %s an epoch, as rows x (source + target tokens): %s", f"{data.steps_per_epoch:,}", shapes)
+    settings = {
+        "train": [cache.fingerprint for cache in pairs.train],
+        "valid": setup.digest(pairs.valid),
+        **chosen,
+        **origin.settings(),
+        **training.optimizer_settings(options),
+    }
+    own = {"seq_len": origin.seq_len, "decoding": origin.saved.get("task", {}).get("decoding", _DECODING)}
+    with strategy.scope():
+        model = origin.make_task(lambda x: Seq2Seq(x, pairs.tokenizer, **own), options.seed, keep_head=True)
+
+    with folder.claim(options, settings, strategy) as path:
+        training.compile_task(model, options, options.seed)
+        metric, epoch = options.best_metric, data.steps_per_epoch
+        budget = Budget(options, epoch, _DEFAULT_EPOCHS * epoch, len(pairs.valid) / 10)
+        sample = pairs.valid[:: math.ceil(len(pairs.valid) / _PAIRS_ON_THE_WAY)]
+
+        def score(_: int | None) -> dict[str, Any]:
+            scores, examples = _score(model, sample, options, beams=1)
+            log.info("Step %s, samples:\n%s", f"{model.run.step:,}", "\n".join(examples[:2]))
+            return scores
+
+        def interval(steps: int) -> int:
+            return options.valid_every or max(50, math.ceil(steps / 10))
+
+        validation = Validation(score, budget, interval, metric, metric == "loss", options.patience)
+        averaging = Averaging(model.backbone.config.averaged_checkpoints)
+        checkpoint = training.fit(model, data, options, path, budget, validation, averaging, caption=_CAPTION)
+        results, examples = _keep_the_best(model, checkpoint, averaging, pairs.valid, options)
+        report = (
+            f"Validation: BLEU {results['bleu']:.2f}, chrF {results['chrf']:.2f}, loss {results['loss']:.3f}, on "
+            f"{results['rows']:,} pairs, with {results['weights']}\nsacreBLEU: {results['signature']}\n\n"
+        )
+        training.publish(model, options, path, results, report + "\n\n".join(examples))
+    if is_chief(strategy):
+        print(f"\nNext:\n  python -m recipes.predict --model={shlex.quote(path)} --input=new_texts.txt")
+
+
+def _keep_the_best(
+    model: Any, checkpoint: Checkpoint, averaging: Averaging, valid: list[Pair], options: Options
+) -> tuple[dict[str, Any], list[str]]:
+    """Leaves the model with the better of the best checkpoint and the average of the last ones."""
+    log.info("Translating the %s validation pairs", f"{len(valid):,}")
+    step = checkpoint.best_step if checkpoint.restore_best() else model.run.step
+    weights, (scores, examples) = model.get_weights(), _score(model, valid, options)
+    results = {"step": step, "weights": f"the weights of step {step:,}", **scores}
+    if len(averaging.steps) > 1 and averaging.apply():
+        averaged, its_examples = _score(model, valid, options)
+        metric, first, last = options.best_metric, averaging.steps[0], averaging.steps[-1]
+        log.info("%s: %.4g at the best step, %.4g with averaged weights", metric, scores[metric], averaged[metric])
+        if (averaged[metric] - scores[metric]) * (-1 if metric == "loss" else 1) > 0:
+            name = f"the mean of {len(averaging.steps)} checkpoints from step {first:,} to {last:,}"
+            return {"step": last, "weights": name, **averaged}, its_examples
+        model.set_weights(weights)
+    return results, examples
+
+
+def _score(model: Any, pairs: list[Pair], options: Options, **decoding: Any) -> tuple[dict[str, Any], list[str]]:
+    """The scores, and a few of the translations."""
+    sources, references = map(list, zip(*pairs, strict=True))
+    translations = model.generate(sources, **decoding)
+    rows = 32 * model.distribute_strategy.num_replicas_in_sync
+    scores = score_tokens(model, scoring_batches(pairs, model.tokenizer, model.seq_len, rows, bool(options.tpu)))
+    examples = [
+        "  source:    {}\n  model:     {}\n  reference: {}".format(*map(_one_line, texts))
+        for texts in zip(sources[:3], translations, references, strict=False)
+    ]
+    return scores | score_translations(translations, references), examples
+
+
+def _one_line(text: str) -> str:
+    line = "".join(filter(str.isprintable, " ".join(text.split())))
+    return line if len(line) <= 200 else line[:200] + "..."
