@@ -29,7 +29,7 @@ setup(
         "safetensors>=0.4",
         "scikit-learn>=1.4",
         "scipy>=1.12",
-        "sentencepiece>=0.2",
+        "sentencepiece>=0.2.3",
         "tensorboard>=2.22",
     ],
     extras_require={

@@ -9,7 +9,7 @@ import pytest
 from tests.processes import ROOT
 
 BASE = {"errors", "io"}
-LEVEL_0 = {"layers", "tokenizers", "training"}
+LEVEL_0 = {"layers", "tokenizers", "decoding", "training"}
 LEVEL_1 = {"models", "data"}
 ALLOWED = {
     "errors": set(),

@@ -22,6 +22,22 @@ def backbone(preset="modern-mini", **overrides):
     return kzoo.models.from_preset(preset, **TINY | NO_DROPOUT | overrides)
 
 
+GENERATIVE = {
+    "gpt2": ("gpt2", {}),
+    "llama": ("gpt-nano", {"heads": 4}),
+    "llama-options": ("gpt-nano", {"tied_embeddings": False, "attention_bias": False}),
+    "transformer": ("transformer-base", {}),
+    "transformer-tiny": ("transformer-tiny", {}),
+}
+
+
+def generator(name, **overrides):
+    preset, settings = GENERATIVE[name]
+    task = kzoo.tasks.Seq2Seq if preset.startswith("transformer") else kzoo.tasks.CausalLM
+    tokenizer = kzoo.tokenizers.Characters(" .abcdefghiklmnoprstuwy")
+    return task(backbone(preset, vocab_size=tokenizer.vocab_size, **settings | overrides), tokenizer)
+
+
 def documents(count, seed=0):
     """Each animal has its own food, so a masked one follows from the other."""
     random = np.random.default_rng(seed)

@@ -50,6 +50,31 @@ MODERN_NAMES = {
     r"^head": "transform",
     r"decoder\.bias": "output_bias",
 }
+GPT2_NAMES = {
+    r"^transformer\.": "backbone.",
+    r"wte\.weight": "token_embedding.embeddings",
+    r"wpe\.weight": "position_embedding.embeddings",
+    r"\.h\.": ".blocks.",
+    r"ln_1": "attention_norm",
+    r"ln_2": "feed_forward_norm",
+    r"ln_f": "final_norm",
+    r"attn\.c_attn": "attention.query|key|value",
+    r"attn\.c_proj": "attention.out",
+    r"mlp\.c_fc": "feed_forward.up",
+    r"mlp\.c_proj": "feed_forward.down",
+    r"(?<!norm)\.weight": ".kernel",  # stored as [in, out] already
+}
+LLAMA_NAMES = {
+    r"^model\.norm": "backbone.final_norm",
+    r"^model\.": "backbone.",
+    r"embed_tokens\.weight": "token_embedding.embeddings",
+    r"lm_head\.weight": "backbone.output_embedding.embeddings",
+    r"layers": "blocks",
+    r"input_layernorm": "attention_norm",
+    r"post_attention_layernorm": "feed_forward_norm",
+    **{rf"self_attn\.{name[0]}_proj": f"attention.{name}" for name in ("query", "key", "value", "out")},
+    r"mlp\.(\w+)_proj": r"feed_forward.\1",
+}
 
 
 def renamed(model: Any, table: dict[str, str]) -> dict[str, np.ndarray]:
@@ -73,7 +98,7 @@ def write(name: str, model: Any, table: dict[str, str], preset: str, settings: d
     mask = torch.arange(12) < torch.tensor([12, 7, 3])[:, None]
     segments = (torch.arange(12) > 4).long().expand(3, 12)
     with torch.no_grad():
-        outputs = model.eval()(ids, mask, **({"token_type_ids": segments} if name == "bert" else {}))
+        outputs = model.eval()(ids, attention_mask=mask, **({"token_type_ids": segments} if name == "bert" else {}))
     tensors = {"token_ids": ids, "padding_mask": mask, "segment_ids": segments, "logits": outputs[0]}
     tensors |= {"next_sentence": outputs[1]} if name == "bert" else {}
     arrays = renamed(model, table) | {f"case.{key}": value.contiguous().numpy() for key, value in tensors.items()}
@@ -101,6 +126,15 @@ def main() -> None:
         settings |= {"global_rotary_base": 5000, "local_rotary_base": 100}
         settings |= dict.fromkeys(("attention_bias", "feed_forward_bias", "norm_bias", "head_bias"), biases)
         write(name, transformers.ModernBertForMaskedLM(config), MODERN_NAMES, "modern-mini", settings)
+    gpt2 = transformers.GPT2Config(vocab_size=40, n_embd=16, n_head=2, n_inner=24, n_layer=2, n_positions=16)
+    write("gpt2", transformers.GPT2LMHeadModel(gpt2), GPT2_NAMES, "gpt2", {"layers": 2, "max_length": 16})
+    for name, default in (("llama", True), ("llama_untied", False)):
+        shape = SHAPE | {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
+        llama = transformers.LlamaConfig(
+            **shape, rms_norm_eps=1e-5, attention_bias=default, tie_word_embeddings=default
+        )
+        settings = {"layers": 2, "heads": 4, "attention_bias": default, "tied_embeddings": default}
+        write(name, transformers.LlamaForCausalLM(llama), LLAMA_NAMES, "gpt-nano", settings)
 
 
 if __name__ == "__main__":

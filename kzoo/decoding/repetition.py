@@ -7,7 +7,7 @@ from kzoo.decoding.options import IMPOSSIBLE, Options, Tensor
 
 
 def discourage_repeats(log_probs: Tensor, text: Tensor, options: Options, end_id: int) -> Tensor:
-    """Changes log-probabilities [B K, V], given each hypothesis's `text` [B K, T], which may start with negative ids."""
+    """Changes log-probabilities [B K, V], given each hypothesis's `text` [B K, T], padded in front with -1."""
     counts = (text >= 0) & (text != end_id)
     if options.repetition_penalty is not None:
         penalty = tf.repeat(per_row(options.repetition_penalty, tf.shape(text)[0] // options.beams), options.beams)

@@ -1,8 +1,7 @@
 """Parallel text, as a stream of sources and their targets."""
 
-import os
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, takewhile
 
 from kzoo.errors import InputError
 from kzoo.io.cells import as_text
@@ -106,8 +105,9 @@ def _matched(sources: list[File], targets: list[File]) -> list[File]:
 
 
 def _by_name(files: list[File]) -> dict[str, File]:
-    root = os.path.dirname(os.path.commonprefix([file.path for file in files]))
-    return {file.path[len(root) :].lstrip("/").removesuffix(".gz"): file for file in files}
+    paths = [file.path.removesuffix(".gz").split("/") for file in files]
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*(path[:-1] for path in paths), strict=False))))
+    return {"/".join(path[shared:]): file for path, file in zip(paths, files, strict=True)}
 
 
 def _with_language_header(table: Table) -> Table:

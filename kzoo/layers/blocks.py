@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import keras
 from keras import Layer
 
 from kzoo.errors import InputError
+from kzoo.layers.dropout import Dropout
 from kzoo.layers.part import Part, Shape, Tensor, build_all, register
 from kzoo.layers.tokens import Tokens, pick, pick_tokens, with_padding
 
@@ -26,7 +26,7 @@ class _Block(Part):
         self.attention, self.attention_norm = attention, attention_norm
         self.feed_forward, self.feed_forward_norm = feed_forward, feed_forward_norm
         self.norm_first, self.dropout = norm_first, dropout
-        self.drop = keras.layers.Dropout(dropout, dtype=self.dtype_policy)
+        self.drop = Dropout(dropout, dtype=self.dtype_policy)
         self.supports_masking = True
 
     def build(self, x_shape: Shape) -> None:

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
-import keras
 from keras import ops
 
 from kzoo import layers
+from kzoo.layers.dropout import Dropout
 from kzoo.layers.part import Tensor, register
 from kzoo.layers.tokens import Tokens
 from kzoo.models.backbone import BackboneConfig
@@ -53,7 +53,7 @@ class Bert(Encoder):
         self.segment_embedding = layers.Embedding(config.segments, config.width, config.init_std)
         self.position_embedding = layers.LearnedPositions(config.max_length, config.init_std)
         self.embedding_norm = self._norm()
-        self.embedding_dropout = keras.layers.Dropout(config.dropout)
+        self.embedding_dropout = Dropout(config.dropout)
         self.blocks = [self._block() for _ in range(config.layers)]
         self.pooler = layers.Linear(config.width, init_std=config.init_std)
         self.build()

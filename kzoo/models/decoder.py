@@ -23,7 +23,7 @@ class Generative(Backbone):
         raise NotImplementedError
 
     def step(self, ids: Tensor, index: Tensor, state: Any, context: Any) -> tuple[Tensor, Any]:
-        """Takes in a token [B] at its place [B] in each row. Returns the next one's log-probabilities, and the state."""
+        """Takes in a token [B] at its place [B] in each row. Returns the next's log-probabilities, and the state."""
         raise NotImplementedError
 
     def _log_probs(self, hidden: Tensor) -> Tensor:

@@ -3,9 +3,8 @@
 import dataclasses
 from typing import Any
 
-import keras
-
 from kzoo import layers
+from kzoo.layers.dropout import Dropout
 from kzoo.layers.part import Tensor, register
 from kzoo.layers.tokens import Tokens
 from kzoo.models.backbone import Activation, BackboneConfig
@@ -49,7 +48,7 @@ class Gpt2(Decoder):
         super().__init__(config, **kwargs)
         self.token_embedding = layers.Embedding(config.vocab_size, config.width, config.init_std)
         self.position_embedding = layers.LearnedPositions(config.max_length, config.init_std / 2)
-        self.embedding_dropout = keras.layers.Dropout(config.dropout)
+        self.embedding_dropout = Dropout(config.dropout)
         self.blocks = [self._block() for _ in range(config.layers)]
         self.final_norm = layers.LayerNorm(config.norm_epsilon)
         self.build()

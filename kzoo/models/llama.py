@@ -3,12 +3,12 @@
 import dataclasses
 from typing import Any
 
-import keras
 import numpy as np
 from keras import ops
 
 from kzoo import layers
 from kzoo.errors import InputError
+from kzoo.layers.dropout import Dropout
 from kzoo.layers.part import Tensor, register
 from kzoo.layers.tokens import Tokens
 from kzoo.models.backbone import Activation, BackboneConfig
@@ -66,7 +66,7 @@ class Llama(Decoder):
     def __init__(self, config: LlamaConfig, **kwargs: Any) -> None:
         super().__init__(config, **kwargs)
         self.token_embedding = layers.Embedding(config.vocab_size, config.width, config.embedding_init_std)
-        self.embedding_dropout = keras.layers.Dropout(config.dropout)
+        self.embedding_dropout = Dropout(config.dropout)
         self.blocks = [self._block() for _ in range(config.layers)]
         self.final_norm = layers.RMSNorm(config.norm_epsilon)
         if not config.tied_embeddings:

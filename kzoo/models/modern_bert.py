@@ -9,6 +9,7 @@ from keras import ops
 
 from kzoo import layers
 from kzoo.errors import InputError
+from kzoo.layers.dropout import Dropout
 from kzoo.layers.part import Tensor, register
 from kzoo.layers.tokens import Tokens
 from kzoo.models.backbone import BackboneConfig
@@ -80,7 +81,7 @@ class ModernBert(Encoder):
         super().__init__(config, **kwargs)
         self.token_embedding = layers.Embedding(config.vocab_size, config.width, config.embedding_init_std)
         self.embedding_norm = self._norm()
-        self.embedding_dropout = keras.layers.Dropout(config.dropout)
+        self.embedding_dropout = Dropout(config.dropout)
         self.blocks = [self._block(index) for index in range(config.layers)]
         self.final_norm = self._norm()
         self.build()

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any, Literal
 
-import keras
 import tensorflow as tf
 
 from kzoo import layers
+from kzoo.layers.dropout import Dropout
 from kzoo.layers.part import Tensor, register
 from kzoo.layers.tokens import Tokens
 from kzoo.models.backbone import Activation, BackboneConfig, as_inputs
@@ -72,7 +72,7 @@ class Transformer(Generative):
         super().__init__(config, **kwargs)
         self.token_embedding = layers.Embedding(config.vocab_size, config.width, config.width**-0.5)
         self.position_embedding = layers.SinusoidalPositions()
-        self.encoder_dropout, self.decoder_dropout = (keras.layers.Dropout(config.dropout) for _ in range(2))
+        self.encoder_dropout, self.decoder_dropout = (Dropout(config.dropout) for _ in range(2))
         wiring: dict[str, Any] = {"norm_first": config.norm_first, "dropout": config.dropout}
         self.encoder_blocks = [layers.EncoderBlock(*self._block_parts(), **wiring) for _ in range(config.layers)]
         self.decoder_blocks = [

@@ -11,6 +11,7 @@ from keras import ops
 from kzoo import layers
 from kzoo.data.windows import check_lengths, classifier_inputs
 from kzoo.errors import InputError
+from kzoo.layers.dropout import Dropout
 from kzoo.layers.part import Tensor, register
 from kzoo.models import Encoder
 from kzoo.models.backbone import as_inputs
@@ -62,7 +63,7 @@ class Classifier(Task):
         self.target_mean, self.target_std = target_mean, target_std
         self.layer_decay = 1.0
         self.transform = backbone.classifier_transform()
-        self.drop = keras.layers.Dropout(dropout)
+        self.drop = Dropout(dropout)
         self.logits = layers.Linear(len(self.labels) if self.labels else 1, name="logits")
         self.build()
 

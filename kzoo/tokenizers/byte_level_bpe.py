@@ -12,7 +12,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 
 from kzoo.errors import InputError
 from kzoo.tokenizers.learning import learn_merges
-from kzoo.tokenizers.text_ops import as_valid_utf8, sentencepiece_ids, split_at
+from kzoo.tokenizers.text_ops import as_valid_utf8, graph_model, sentencepiece_ids, split_at
 from kzoo.tokenizers.tokenizer import Tokenizer
 from kzoo.tokenizers.word_counts import Texts, characters_needed, count_words, require_vocab_size, texts_of
 
@@ -121,7 +121,7 @@ class ByteLevelBPE(Tokenizer):
             else:  # no text leads to it
                 model.pieces.add(piece=f"unused {token}", type=types.CONTROL)
         model.pieces.add(piece="never unknown", type=types.UNKNOWN)
-        return model.SerializeToString()
+        return graph_model(model)
 
 
 def _written(piece: bytes) -> str:

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from kzoo.errors import InputError
-from kzoo.tokenizers.text_ops import as_valid_utf8, sentencepiece_ids
+from kzoo.tokenizers.text_ops import as_valid_utf8, graph_model, sentencepiece_ids
 from kzoo.tokenizers.tokenizer import Tokenizer
 from kzoo.tokenizers.word_counts import Texts, require_vocab_size, texts_of
 
@@ -112,7 +112,7 @@ class SentencePiece(Tokenizer):
         unknown = proto.pieces[self.unknown_id]
         proto.pieces.add(piece=unknown.piece, type=_TYPES.USER_DEFINED)  # the unknown piece itself is never matched
         unknown.piece += " itself"
-        return proto.SerializeToString()
+        return graph_model(proto)
 
 
 def _sample(texts: Iterable[str], size: int) -> list[str]:

@@ -1,7 +1,9 @@
 """Graph ops on strings that several tokenizers share."""
 
+import sentencepiece
 import tensorflow as tf
 import tensorflow_text as tf_text
+from sentencepiece.sentencepiece_model_pb2 import ModelProto, NormalizerSpec
 
 
 def as_valid_utf8(texts: tf.Tensor) -> tf.Tensor:
@@ -13,6 +15,14 @@ def split_at(texts: tf.Tensor, byte: str | bytes) -> tf.RaggedTensor:
     # tf.strings.split either keeps empty parts or asks the C locale what a space is.
     indices, parts, _ = tf.raw_ops.StringSplit(input=texts, delimiter=byte, skip_empty=True)
     return tf.RaggedTensor.from_value_rowids(parts, indices[:, 0], tf.size(texts, tf.int64), validate=False)
+
+
+def graph_model(model: ModelProto) -> bytes:
+    """For `sentencepiece_ids`. A model with no rule to normalise by gets an idle one, or the op prints a remark."""
+    if not model.normalizer_spec.precompiled_charsmap:
+        idle = sentencepiece.SentencePieceNormalizer(norm_map=[("\uffff", "\uffff")]).serialized_normalizer_spec()
+        model.normalizer_spec.precompiled_charsmap = NormalizerSpec.FromString(idle).precompiled_charsmap
+    return model.SerializeToString()
 
 
 def sentencepiece_ids(model: bytes, texts: tf.Tensor) -> tf.RaggedTensor:

@@ -1,4 +1,4 @@
-"""What every architecture must do, at a tiny size."""
+"""What every encoder must do, at a tiny size."""
 
 import keras
 import numpy as np
@@ -28,7 +28,8 @@ def close(actual, expected, atol=2e-5):
 
 
 def test_every_architecture_is_covered():
-    assert {toys.backbone(preset).architecture for preset, _ in VARIANTS.values()} == set(ARCHITECTURES)
+    variants = [*VARIANTS.values(), *toys.GENERATIVE.values()]  # the second in test_generative.py
+    assert {toys.backbone(preset).architecture for preset, _ in variants} == set(ARCHITECTURES)
 
 
 def test_the_config_counts_its_parameters(backbone):

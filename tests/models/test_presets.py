@@ -1,7 +1,6 @@
 import json
 from pathlib import Path
 
-import keras
 import numpy as np
 import pytest
 from safetensors import safe_open
@@ -17,26 +16,37 @@ PUBLISHED = {
     "bert-medium": 41_373_184,
     "bert-base": 109_482_240,
     "bert-large": 335_141_888,
+    # As its GPT2Model does.
+    "gpt2": 124_439_808,
+    "gpt2-medium": 354_823_168,
+    "gpt2-large": 774_030_080,
+    "gpt2-xl": 1_557_611_200,
 }
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_parameter_counts(name):
-    with keras.StatelessScope(initialize_variables=False):  # shapes only
-        assert kzoo.models.from_preset(name).count_params() == PUBLISHED[name]
+    """The contract tests hold a config's count to that of the weights."""
+    assert kzoo.models.preset_config(name).parameter_count() == PUBLISHED[name]
+
+
+def test_the_papers_transformers_have_about_its_round_numbers_of_parameters():
+    for name, millions in (("transformer-base", 65), ("transformer-big", 213)):
+        assert kzoo.models.preset_config(name).parameter_count() == pytest.approx(millions * 1e6, rel=0.035)
 
 
 def test_the_default_preset_has_at_most_six_million_parameters():
     assert kzoo.tasks.MaskedLM(kzoo.models.from_preset("modern-mini")).count_params() <= 6_000_000
 
 
-@pytest.mark.parametrize("name", ["bert", "modern", "modern_biased"])
+@pytest.mark.parametrize("name", ["bert", "modern", "modern_biased", "gpt2", "llama", "llama_untied"])
 def test_logits_equal_those_of_transformers(name):
     with safe_open(Path(__file__).parent.parent / f"fixtures/transformers_{name}.safetensors", "numpy") as file:
         about, arrays = file.metadata(), {key: file.get_tensor(key) for key in list(file.keys())}
     case = {key.removeprefix("case."): arrays.pop(key) for key in list(arrays) if key.startswith("case.")}
     backbone = kzoo.models.from_preset(about["preset"], **json.loads(about["settings"]))
-    model = kzoo.tasks.MaskedLM(backbone, next_sentence=name == "bert")
+    is_encoder = isinstance(backbone, kzoo.models.Encoder)
+    model = kzoo.tasks.MaskedLM(backbone, next_sentence=name == "bert") if is_encoder else kzoo.tasks.CausalLM(backbone)
     set_arrays(named_weights(model), arrays, name)
     inputs = {key: case[key] for key in ("token_ids", "padding_mask", "segment_ids")}
     is_token = case["padding_mask"]

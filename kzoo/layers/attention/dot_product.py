@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import keras
 import tensorflow as tf
 from keras import ops
 
+from kzoo.layers.dropout import Dropout
 from kzoo.layers.part import Part, Tensor, register
 
 _HIDDEN = -1e30  # finite, so that a query that sees nothing gives no NaN
@@ -23,7 +23,7 @@ class DotProductAttention(Part):
     def __init__(self, dropout: float = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.dropout = dropout
-        self.drop = keras.layers.Dropout(dropout, dtype=self.dtype_policy)
+        self.drop = Dropout(dropout, dtype=self.dtype_policy)
 
     def build(self, query_shape: Any = None) -> None:
         """There are no weights."""
