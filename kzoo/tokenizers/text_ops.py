@@ -20,8 +20,9 @@ def split_at(texts: tf.Tensor, byte: str | bytes) -> tf.RaggedTensor:
 def graph_model(model: ModelProto) -> bytes:
     """For `sentencepiece_ids`. A model with no rule to normalise by gets an idle one, or the op prints a remark."""
     if not model.normalizer_spec.precompiled_charsmap:
-        idle = sentencepiece.SentencePieceNormalizer(norm_map=[("\uffff", "\uffff")]).serialized_normalizer_spec()
-        model.normalizer_spec.precompiled_charsmap = NormalizerSpec.FromString(idle).precompiled_charsmap
+        # The library refuses a rule that changes nothing, so its replacement, which ends the map, is edited.
+        spec = sentencepiece.SentencePieceNormalizer(norm_map=[("a", "b")]).serialized_normalizer_spec()
+        model.normalizer_spec.precompiled_charsmap = NormalizerSpec.FromString(spec).precompiled_charsmap[:-2] + b"a\0"
     return model.SerializeToString()
 
 
