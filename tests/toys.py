@@ -10,7 +10,7 @@ FILLER = ["the", "a", "film", "was", "plot", "and", "it", "very", "eats"]
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 VOCABULARY = [*SPECIALS, *ANIMALS, *ANIMALS.values(), *FILLER, "good", "bad", ".", "play", "##ing", "##s"]
 TINY = {"layers": 2, "width": 16, "heads": 2, "inner_width": 24, "vocab_size": len(VOCABULARY)}
-TINY_FLAGS = ["--set=layers=1", "--set=width=32", "--set=heads=2", "--set=inner_width=32"]
+TINY_FLAGS = ["--set=layers=1", "--set=width=32", "--set=heads=4", "--set=inner_width=32"]
 NO_DROPOUT = {"dropout": 0.0, "attention_dropout": 0.0}
 
 

@@ -1,9 +1,13 @@
 """Graph ops on strings that several tokenizers share."""
 
-import sentencepiece
+import struct
+
 import tensorflow as tf
 import tensorflow_text as tf_text
-from sentencepiece.sentencepiece_model_pb2 import ModelProto, NormalizerSpec
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+# A map of characters: the trie's size in bytes, a root (label 0, offset 256) with no children, and no replacements.
+_NO_RULES = struct.pack("<II", 2048, 256 << 10) + struct.pack("<I", 1 << 31) * 511 + b"\0"
 
 
 def as_valid_utf8(texts: tf.Tensor) -> tf.Tensor:
@@ -18,11 +22,8 @@ def split_at(texts: tf.Tensor, byte: str | bytes) -> tf.RaggedTensor:
 
 
 def graph_model(model: ModelProto) -> bytes:
-    """For `sentencepiece_ids`. A model with no rule to normalise by gets an idle one, or the op prints a remark."""
-    if not model.normalizer_spec.precompiled_charsmap:
-        # The library refuses a rule that changes nothing, so its replacement, which ends the map, is edited.
-        spec = sentencepiece.SentencePieceNormalizer(norm_map=[("a", "b")]).serialized_normalizer_spec()
-        model.normalizer_spec.precompiled_charsmap = NormalizerSpec.FromString(spec).precompiled_charsmap[:-2] + b"a\0"
+    """For `sentencepiece_ids`. A model with no map to normalise by gets an empty one, or the op prints a remark."""
+    model.normalizer_spec.precompiled_charsmap = model.normalizer_spec.precompiled_charsmap or _NO_RULES
     return model.SerializeToString()
 
 

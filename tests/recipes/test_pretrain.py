@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import kzoo
 from recipes import bert_pretrain
-from recipes.jobs.pretrain import unigram_loss
+from recipes.jobs.raw_text import unigram_loss
 from recipes.runs.progress import Progress
 from tests import toys
 
@@ -100,7 +100,7 @@ def test_evaluate_and_predict(recipe, pretrained, corpus_file):
 
 def test_the_unigram_baseline_by_hand():
     tokenizer = kzoo.tokenizers.WordPiece([*toys.SPECIALS, "a", "b"])
-    loss = unigram_loss(np.array([9, 9, 9, 9, 9, 2, 0]), np.array([0, 5, 0, 0, 0, 1, 1]), tokenizer)
+    loss = unigram_loss(np.array([9, 9, 9, 9, 9, 2, 0]), np.array([0, 5, 0, 0, 0, 1, 1]), tokenizer.special_ids)
     assert loss == pytest.approx(-(np.log(3 / 4) + np.log(1 / 4)) / 2)
 
 

@@ -20,7 +20,7 @@ def trained(model, data, epochs=12, **options):
 
 def test_a_masked_lm_learns_to_fill_masks(corpus_file, tokenizer):
     data = kzoo.data.masked_lm(corpus_file, tokenizer, seq_len=16, batch_size=16)
-    model = trained(MaskedLM(toys.backbone(width=32, layers=1), tokenizer), data, epochs=12)
+    model = trained(MaskedLM(toys.backbone(width=32, layers=1, heads=4), tokenizer), data, epochs=12)
     filled, plain = model.infer(["the cow eats [MASK] . the [MASK] eats milk .", "the cat"])
     assert filled["text"] == "the cow eats grass . the cat eats milk ."
     assert [mask[0]["token"] for mask in filled["masks"]] == ["grass", "cat"]

@@ -52,8 +52,9 @@ def own_model(kind, loss, optimizer=None, **options):
         "weighted": {"reduction": "mean_with_sample_weight"},
         "sum": {"reduction": "sum"},
     }
+    optimizer = optimizer or keras.optimizers.SGD(0.005 if loss == "sum" else 0.5)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, **settings.get(loss, {}))
-    model.compile(optimizer or keras.optimizers.SGD(0.5), [loss], weighted_metrics=["accuracy"], **options)
+    model.compile(optimizer, [loss], weighted_metrics=["accuracy"], **options)
     return model
 
 
