@@ -33,9 +33,9 @@ _DIALECTS = {
 
 
 def delimited_table(
-    path: str, form: str, lines: Iterator[str], named: Collection[str], notes: Notes, label_first: bool
+    path: str, form: str, lines: Iterator[str], named: Collection[str], notes: Notes, label_first: bool | None
 ) -> Table:
-    """Finds the separator and the header. With `label_first`, the user has said that lines start with a label."""
+    """Finds the separator and the header. `label_first` is whether lines start with a label, or None if unknown."""
     start, lines = look_ahead(lines)
     if start and (declared := re.fullmatch(r'(?i)"?sep=(.)"?[,;\s]*', start[0])):
         next(lines)
@@ -45,7 +45,7 @@ def delimited_table(
     if found:
         return table_from_grid(path, _split(lines, found, first_line=1), named, notes)
     if (form == "text" or label_first) and any(map(str.strip, start)) and not _opens_with_a_name(start, named):
-        if label_first or _are_label_lines(start):
+        if _are_label_lines(start) if label_first is None else label_first:
             notes.say(path, "read as `label text` lines.")
             return Table(path, ["label", "text"], _label_text_rows(lines))
         return Table(path, ["1"], (Row(number, [line]) for number, line in enumerate(lines, 1)))

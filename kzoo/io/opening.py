@@ -72,7 +72,9 @@ def looks_like_table(start: list[str], named: Collection[str]) -> bool:
     return "\t" in top[0].strip() or any(name.isdecimal() or plain(name) in cells for name in named)
 
 
-def open_table(file: File, options: ReadOptions, notes: Notes, also_named: Collection[str] = ()) -> Table:
+def open_table(
+    file: File, options: ReadOptions, notes: Notes, also_named: Collection[str] = (), has_labels: bool = True
+) -> Table:
     form, named = format_of(file), [*options.named_columns, *also_named]
     if form == "parquet":
         return table_from_records(file.path, parquet_records(file, options), "row")
@@ -80,18 +82,24 @@ def open_table(file: File, options: ReadOptions, notes: Notes, also_named: Colle
         return table_from_records(file.path, tfrecord_records(file, options), "record")
     if form == "xlsx":
         return table_from_grid(file.path, worksheet_rows(file, options, notes), named, notes, is_sheet=True)
-    return table_from_lines(file, read_lines(file, options), options, notes, also_named)
+    return table_from_lines(file, read_lines(file, options), options, notes, also_named, has_labels)
 
 
 def table_from_lines(
-    file: File, lines: Iterator[str], options: ReadOptions, notes: Notes, also_named: Collection[str] = ()
+    file: File,
+    lines: Iterator[str],
+    options: ReadOptions,
+    notes: Notes,
+    also_named: Collection[str] = (),
+    has_labels: bool = True,
 ) -> Table:
     form = format_of(file)
     start, lines = look_ahead(lines)
     if form == "json" or (form == "text" and looks_like_table(start, named=())):
         return json_table(file.path, lines)
     named = [*options.named_columns, *also_named]
-    return delimited_table(file.path, form, lines, named, notes, label_first=options.label_column == "1")
+    label_first = (options.label_column == "1" or None) if has_labels else False
+    return delimited_table(file.path, form, lines, named, notes, label_first)
 
 
 def column_names(files: Sequence[File]) -> list[str]:

@@ -78,7 +78,8 @@ class ParallelText:
                 yield table.place(row), as_text(row.cells[columns[0]]), as_text(row.cells[columns[1]]), row.fault
 
     def _open(self, file: File) -> tuple[Table, list[int]]:
-        table = _unnested(_with_language_header(open_table(file, self._options, self._notes, _USUAL_NAMES)))
+        table = open_table(file, self._options, self._notes, _USUAL_NAMES, has_labels=False)
+        table = _unnested(_with_language_header(table))
         if not table.columns:
             return table, []
         if len(table.columns) == 1:

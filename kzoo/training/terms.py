@@ -41,7 +41,8 @@ def smoothed_class_terms(
     classes, shape = logits.shape[-1], tf.shape(logits)[:-1]
     if not targets.shape[: logits.shape.rank - 1].is_compatible_with(logits.shape[:-1]):
         raise InputError(f"Targets of shape {targets.shape} do not fit logits of shape {logits.shape}.")
-    targets = tf.ensure_shape(tf.reshape(tf.cast(targets, "int32"), shape), logits.shape[:-1])
+    targets = tf.reshape(tf.cast(targets, "int32"), shape)
+    targets.set_shape(logits.shape[:-1])
     weights = _broadcast(weights, targets) * tf.cast(targets >= 0, "float32")
     flat = tf.reshape(logits, (-1, classes))
     shifted = flat - tf.stop_gradient(tf.reduce_max(flat, axis=-1, keepdims=True))

@@ -10,11 +10,13 @@ def fit(folder, epochs):
     model = Trainable(x, keras.layers.Dense(1, kernel_initializer="zeros")(x))
     model.compile(keras.optimizers.SGD(0.01), "mse")
     averaging, seen = Averaging(3, every=2), {}
-    record = keras.callbacks.LambdaCallback(on_batch_end=lambda *_: seen.update({model.run.step: model.get_weights()}))
+    record = keras.callbacks.LambdaCallback(
+        on_batch_end=lambda *_, logs: seen.update({model.run.step: model.get_weights()})
+    )
 
     def run(stop_at=None):
         stop = keras.callbacks.LambdaCallback(
-            on_batch_end=lambda *_: setattr(model, "stop_training", model.run.step == stop_at)
+            on_batch_end=lambda *_, logs: setattr(model, "stop_training", model.run.step == stop_at)
         )
         callbacks = [averaging, record, stop, Checkpoint(folder)]
         model.fit(np.ones((10, 1)), np.ones(10), batch_size=1, epochs=epochs, callbacks=callbacks, verbose=0)

@@ -77,9 +77,11 @@ def test_a_users_keras_loss_gives_what_keras_does_on_one_device(loss):
 
 @pytest.mark.parametrize("options", [{"gradient_accumulation_steps": 2}, {"use_ema": True, "ema_momentum": 0.5}])
 def test_the_options_of_keras_optimizers_work_on_replicas(options):
+    # Not Adam: plain Keras squares an embedding's gradients before it sums those of a repeated token.
+    optimizer = functools.partial(keras.optimizers.SGD, 0.5, weight_decay=0.1, **options)
     with make_strategy(cpu_replicas=2).scope():
-        model = own_model(Trainable, "plain", keras.optimizers.AdamW(0.1, **options))
-    expected = fit_own(own_model(keras.Model, "plain", keras.optimizers.AdamW(0.1, **options)))
+        model = own_model(Trainable, "plain", optimizer())
+    expected = fit_own(own_model(keras.Model, "plain", optimizer()))
     tf.nest.map_structure(functools.partial(np.testing.assert_allclose, atol=1e-5), fit_own(model), expected)
 
 
