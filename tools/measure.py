@@ -1,9 +1,9 @@
-"""Measures what has no peer, through the real pretraining command. Run nothing else meanwhile.
+"""Measures what has no peer. Run nothing else meanwhile.
 
   python tools/measure.py --case=memory --train=corpus.txt
 
-memory: the peak on ten times the text, over that on the text. workers: the speed of two workers with a core
-each, over that of one with one core.
+memory: the pretraining command's peak on ten times the text, over that on the text. workers: its speed as two
+workers with a core each, over that of one with one core. generation: the time for each token of 512, over that of 64.
 """
 
 import json
@@ -15,13 +15,15 @@ import string
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
 from absl import app, flags
 
-CASE = flags.DEFINE_enum("case", None, ["memory", "workers"], "What to measure.", required=True)
-TRAIN = flags.DEFINE_string("train", None, "A corpus.", required=True)
+CASE = flags.DEFINE_enum("case", None, ["memory", "workers", "generation"], "What to measure.", required=True)
+TRAIN = flags.DEFINE_string("train", None, "A corpus, for memory and workers.")
+PRESET = flags.DEFINE_string("preset", "gpt-nano", "The model, for generation.")
 BATCH_SIZE = flags.DEFINE_integer("batch_size", 32, "The global batch size.")
 STEPS = flags.DEFINE_integer("steps", 25, "Steps in each run.")
 
@@ -60,9 +62,35 @@ def workers(folder: Path) -> dict[str, Any]:
     return {"ratio": speeds[1] / speeds[0], "tokens_per_second": speeds}
 
 
+def generation(_: Path) -> dict[str, Any]:
+    """One prompt, greedily, with random weights. The lengths take turns, and `ratio` is the median of the pairs'."""
+    import keras
+
+    import kzoo
+
+    kzoo.tune_process("float32")
+    keras.utils.set_random_seed(0)
+    backbone = kzoo.models.from_preset(PRESET.value)
+    # A character for each id, so that the text's length shows that no end token cut it short.
+    characters = [chr(0x10000 + id) for id in range(backbone.config.vocab_size - 2)]
+    model = kzoo.tasks.CausalLM(backbone, kzoo.tokenizers.Characters(characters))
+
+    def milliseconds(tokens: int) -> float:
+        started = time.perf_counter()
+        if len(model.generate("".join(characters[:8]), tokens)) != tokens:
+            raise SystemExit("The text ended early.")
+        return 1000 * (time.perf_counter() - started) / tokens
+
+    pairs = [(milliseconds(64), milliseconds(512)) for _ in range(6)][1:]  # the first traces
+    medians = [statistics.median(side) for side in zip(*pairs, strict=True)]
+    return {"ratio": statistics.median(long / short for short, long in pairs), "milliseconds_per_token": medians}
+
+
 def main(_: list[str]) -> None:
+    if CASE.value != "generation" and not TRAIN.value:
+        raise app.UsageError(f"--case={CASE.value} needs --train.", exitcode=2)
     with tempfile.TemporaryDirectory() as folder:
-        print(json.dumps({"memory": memory, "workers": workers}[CASE.value](Path(folder))))
+        print(json.dumps({"memory": memory, "workers": workers, "generation": generation}[CASE.value](Path(folder))))
 
 
 if __name__ == "__main__":

@@ -119,9 +119,8 @@ def scoring_batches(
 
     def make_batch(rows: tf.Tensor) -> tuple[Any, Any, Any]:
         if not fixed_shapes:
-            return _batch(
-                *(tf.gather(side, rows)[:, :seq_len] for side in (sources, targets)), tokenizer, None, seq_len
-            )
+            source, target = (tf.gather(side, rows)[:, :seq_len] for side in (sources, targets))
+            return _batch(source, target, tokenizer, None, seq_len)
         is_row = tf.cast(tf.range(batch_size) < tf.size(rows), tf.float32)
         rows = tf.ensure_shape(tf.pad(rows, [[0, batch_size - tf.size(rows)]]), [batch_size])
         inputs, labels, weights = _batch(tf.gather(sources, rows), tf.gather(targets, rows), tokenizer, (seq_len,) * 2)
@@ -175,10 +174,11 @@ def _with_lengths(cache: TokenCache, lengths: np.ndarray) -> Any:
     return spans
 
 
-def _split(chunks: tf.Tensor, tokenizer: Tokenizer) -> list[tf.RaggedTensor]:
+def _split(chunks: tf.Tensor, tokenizer: Tokenizer) -> tuple[tf.RaggedTensor, tf.RaggedTensor]:
     is_mark = chunks >= tokenizer.vocab_size
     in_target = tf.cumsum(tf.cast(is_mark, tf.int32), axis=1) > 0
-    return [tf.ragged.boolean_mask(chunks, side & ~is_mark & (chunks >= 0)) for side in (~in_target, in_target)]
+    is_token = ~is_mark & (chunks >= 0)
+    return tf.ragged.boolean_mask(chunks, is_token & ~in_target), tf.ragged.boolean_mask(chunks, is_token & in_target)
 
 
 def _batch(

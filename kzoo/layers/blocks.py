@@ -98,7 +98,8 @@ class DecoderBlock(_Block):
         super().__init__(
             attention, feed_forward, attention_norm, feed_forward_norm, norm_first=norm_first, dropout=dropout, **kwargs
         )
-        self.cross_attention, self.cross_attention_norm = cross_attention, cross_attention_norm
+        self.cross_attention: Any = cross_attention
+        self.cross_attention_norm = cross_attention_norm
 
     def build(self, x_shape: Shape, source_shape: Shape | None = None) -> None:
         super().build(x_shape)

@@ -130,6 +130,6 @@ class WordPiece(Tokenizer):
                 suffix_indicator=CONTINUATION,
                 max_bytes_per_word=4 * MAX_WORD_CHARACTERS,
                 token_out_type=tf.int32,
-                unknown_token=tokens[self.unknown_id],
+                unknown_token=tokens[ids["[UNK]"]],
                 no_pretokenization=True,
             )
