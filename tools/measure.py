@@ -22,7 +22,7 @@ from typing import Any
 from absl import app, flags
 
 CASE = flags.DEFINE_enum("case", None, ["memory", "workers", "generation"], "What to measure.", required=True)
-TRAIN = flags.DEFINE_string("train", None, "A corpus, for memory and workers.")
+TRAIN = flags.DEFINE_string("train", "", "A corpus, for memory and workers.")
 PRESET = flags.DEFINE_string("preset", "gpt-nano", "The model, for generation.")
 BATCH_SIZE = flags.DEFINE_integer("batch_size", 32, "The global batch size.")
 STEPS = flags.DEFINE_integer("steps", 25, "Steps in each run.")
