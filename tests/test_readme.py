@@ -34,13 +34,26 @@ def workplace(corpus_file, tmp_path, monkeypatch):
         Path(name).write_text("text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in toys.reviews(30, seed)))
 
 
-def test_the_commands(workplace):
-    script = shortened(block("bash"), "--minutes=30", f"--steps=2 {' '.join(toys.TINY_FLAGS)}")
+def run_briefly(script, *budgets):
+    for budget in budgets:
+        script = shortened(script, budget, f"--steps=2 {' '.join(toys.TINY_FLAGS)}")
     environment = os.environ | {"PYTHONPATH": str(ROOT), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     done = subprocess.run(["bash", "-ec", script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    scores, answer = map(json.loads, done.stdout.splitlines()[-2:])
+    return done.stdout.splitlines()
+
+
+def test_the_commands(workplace):
+    scores, answer = map(json.loads, run_briefly(block("bash"), "--minutes=30")[-2:])
     assert scores["rows"] == 30 and answer["label"] in ("neg", "pos")
+
+
+def test_the_commands_for_models_that_write(workplace):
+    shutil.copy("corpus/a.txt", "book.txt")
+    for name, seed in (("train.en", 0), ("train.de", 1)):
+        Path(name).write_text("".join(f"{text}\n" for text, _ in toys.reviews(30, seed)))
+    lines = run_briefly(block("sh"), "--minutes=30", "--epochs=15")
+    assert "bits per byte" in lines[0] and json.loads(lines[-1]).keys() == {"text", "score"}
 
 
 def test_the_python_example(workplace):
