@@ -15,9 +15,9 @@ from tests import toys
 def train(strategy, optimizer="muon", **options):
     """The weights, and the scores of 9 rows in batches of 4."""
     keras.utils.set_random_seed(0)
-    start = toys.weights_of(kzoo.tasks.MaskedLM(toys.backbone()))
+    start = toys.weights_of(kzoo.tasks.MaskedLM(toys.backbone(layers=1)))
     with strategy.scope():
-        model = kzoo.tasks.MaskedLM(toys.backbone())
+        model = kzoo.tasks.MaskedLM(toys.backbone(layers=1))
         for name, weight in kzoo.training.weights.named_weights(model).items():
             weight.assign(start[name])
         # Clipping is active, so clipping before the all-reduce would show.
