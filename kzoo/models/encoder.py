@@ -26,6 +26,7 @@ class Encoder(Backbone):
     """
 
     blocks: list[EncoderBlock]
+    finetuning_factor = 1.0  # the rate to fine-tune at, over that of a BERT as wide
 
     def embed(self, inputs: dict[str, Tensor], tokens: Tokens, training: bool = False) -> Tensor:
         """The input of the first block, [B, T, D]."""

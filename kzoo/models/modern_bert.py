@@ -75,6 +75,7 @@ class ModernBert(Encoder):
     """
 
     architecture = "modern_bert"
+    finetuning_factor = 3.0
     config_class = ModernBertConfig
 
     def __init__(self, config: ModernBertConfig, **kwargs: Any) -> None:

@@ -143,7 +143,8 @@ class Classifier(Task):
         name = name or "adamw"
         # 3e-5 for BERT-base, the middle of its paper's range; narrower models take more.
         rate = 3e-5 * min(10.0, (768 / self.backbone.config.width) ** 1.5)
-        return make_optimizer(name, rate * _RATE_RATIOS[name] * (1 if self.backbone.pretrained else 2))
+        factor = self.backbone.finetuning_factor if self.backbone.pretrained else 2
+        return make_optimizer(name, rate * _RATE_RATIOS[name] * factor)
 
     def default_schedule(self) -> Schedule:
         return Schedule("linear", warmup=0.1)
