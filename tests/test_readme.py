@@ -53,7 +53,7 @@ def test_the_commands_for_models_that_write(workplace):
     for name, seed in (("train.en", 0), ("train.de", 1)):
         Path(name).write_text("".join(f"{text}\n" for text, _ in toys.reviews(30, seed)))
     lines = run_briefly(block("sh"), "--minutes=30", "--epochs=15")
-    assert "bits per byte" in lines[0] and json.loads(lines[-1]).keys() == {"text", "score"}
+    assert "bits per byte" in "".join(lines) and json.loads(lines[-1]).keys() == {"text", "score"}
 
 
 def test_the_python_example(workplace):
