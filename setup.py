@@ -29,6 +29,7 @@ setup(
         "matplotlib>=3.8",
         "numpy>=2",
         "rich>=13",
+        "rouge-score>=0.1.2",
         "sacrebleu>=2.4",
         "safetensors>=0.8",
         "scikit-learn>=1.4",

@@ -94,8 +94,8 @@ def cached(
     return _open(folder, key)
 
 
-def require_tokenizer(cache: TokenCache, tokenizer: Tokenizer) -> TokenCache:
-    if len(cache.counts) != tokenizer.vocab_size:
+def require_tokenizer(cache: TokenCache, tokenizer: Tokenizer, further_ids: int = 0) -> TokenCache:
+    if len(cache.counts) != tokenizer.vocab_size + further_ids:
         raise InputError("This cache was made with another tokenizer.")
     return cache
 
@@ -132,18 +132,26 @@ def _build(folder: str, corpus: Corpus, tokenizer: Tokenizer, hold_out: bool) ->
 
 
 def tokenized(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    """Each text's ids, in order. TensorFlow lets go of the GIL, so threads use all the cores."""
-    encode = tf.function(lambda batch: tokenizer(batch), autograph=False)
-    encode = encode.get_concrete_function(tf.TensorSpec([None], tf.string))
+    """Each text's ids, in order."""
+    return (ids for (ids,) in tokenized_rows(((text,) for text in texts), lambda batch: [tokenizer(batch)], 1))
 
-    def work(batch: list[str]) -> list[np.ndarray]:
-        ids = encode(tf.constant([text.encode(errors="surrogatepass") for text in batch]))
-        return np.split(ids.values.numpy(), ids.row_splits.numpy()[1:-1])
+
+def tokenized_rows(
+    rows: Iterable[tuple[str, ...]], tokenize: Callable[..., list[tf.RaggedTensor]], columns: int
+) -> Iterator[tuple[np.ndarray, ...]]:
+    """The same for rows of several texts. TensorFlow lets go of the GIL, so threads use all the cores."""
+    encode = tf.function(lambda *batches: tokenize(*batches), autograph=False)
+    encode = encode.get_concrete_function(*[tf.TensorSpec([None], tf.string)] * columns)
+
+    def work(batch: list[tuple[str, ...]]) -> Iterator[tuple[np.ndarray, ...]]:
+        texts = ([text.encode(errors="surrogatepass") for text in column] for column in zip(*batch, strict=True))
+        found = encode(*map(tf.constant, texts))
+        return zip(*[np.split(ids.values.numpy(), ids.row_splits.numpy()[1:-1]) for ids in found], strict=True)
 
     threads = min(32, os.cpu_count() or 1)
     with ThreadPoolExecutor(threads) as pool:
         pending: collections.deque = collections.deque()
-        for batch in _batched(texts):
+        for batch in _batched(rows):
             pending.append(pool.submit(work, batch))
             if len(pending) > 2 * threads:
                 yield from pending.popleft().result()
@@ -151,11 +159,11 @@ def tokenized(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray
             yield from future.result()
 
 
-def _batched(texts: Iterable[str]) -> Iterator[list[str]]:
+def _batched(rows: Iterable[tuple[str, ...]]) -> Iterator[list[tuple[str, ...]]]:
     batch, size = [], 0
-    for text in texts:
-        batch.append(text)
-        size += len(text)
+    for row in rows:
+        batch.append(row)
+        size += sum(map(len, row))
         if size >= _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0

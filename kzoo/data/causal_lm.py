@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from kzoo.data.cache import TokenCache, require_tokenizer
 from kzoo.data.chunks import NOTHING, Chunks, each_once, mixed_stream
+from kzoo.data.in_order import one_after_another, side_by_side
 from kzoo.data.mixtures import mixed_counts, weighted_sources
 from kzoo.data.seeking import finish, in_full_batches, no_autograph, require_positive, seekable
 from kzoo.data.streams import tokenize_stream
@@ -28,6 +29,7 @@ def causal_lm(
     seq_len: int = 128,
     batch_size: int = 32,
     training: bool = True,
+    in_order: bool = False,
     weights: Sequence[float] | None = None,
     seed: int = 0,
     cache_dir: str | os.PathLike | None = None,
@@ -36,6 +38,7 @@ def causal_lm(
 
     A file of plain text is one stream. Documents are packed with an end token between them, and attention stays
     inside each. The arguments are as for `masked_lm`; make a `kzoo.io.Corpus` with `verbatim=True`.
+    With `in_order`, each row reads on from the same row of the batch before, for a model that carries its state.
     """
     require_positive(batch_size=batch_size)
     if seq_len < 5:
@@ -54,20 +57,30 @@ def causal_lm(
         is_scored = tf.cast(is_token[..., :-1] & is_token[..., 1:], tf.float32)
         return {"token_ids": ids[..., :-1], "document_ids": documents}, ids[..., 1:], is_scored
 
+    def reading_on(chunks: tf.Tensor, is_new: tf.Tensor) -> tuple[Any, Any, Any]:
+        inputs, *others = make_rows(chunks)
+        inputs["document_ids"] += tf.cast(is_new, tf.int32)[:, None]  # a carried state belongs to document 0
+        return inputs | {"row_ids": tf.range(batch_size), "row_count": tf.fill([batch_size], batch_size)}, *others
+
     @no_autograph
     def from_step(step: int) -> tf.data.Dataset:
+        if in_order:
+            return finish(side_by_side(caches, shares, batch_size, seq_len, seed, step).map(reading_on))
         chunks = mixed_stream(sources, shares, seed, step * batch_size).batch(batch_size, drop_remainder=True)
         return finish(chunks.map(make_rows))
 
     if training:
-        shape = {"seq_len": seq_len, "batch_size": batch_size}
+        shape = {"seq_len": seq_len, "batch_size": batch_size, "in_order": in_order}
         one_pass = functools.partial(causal_lm, caches, tokenizer, training=False, **shape)
         dataset = seekable(from_step(0).apply(tf.data.experimental.assert_cardinality(-1)), from_step, steps, one_pass)
+    elif in_order:
+        dataset = finish(one_after_another(caches, batch_size, seq_len, seed).map(reading_on))
     else:
         dataset = in_full_batches(each_once(sources, seed).map(make_rows), batch_size, steps)
     dataset.facts = {
         "task": "causal_lm",
         "seq_len": seq_len,
+        "in_order": in_order,
         "tokens_per_step": batch_size * seq_len,
         "token_counts": mixed_counts(caches, shares),
         "bytes_per_token": sum(cache.text_bytes for cache in caches) / sum(cache.tokens for cache in caches),

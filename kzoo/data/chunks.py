@@ -47,13 +47,8 @@ class Chunks:
 
         return tf.data.Dataset.range(start // self.per_epoch, FOREVER).flat_map(epoch_chunks)
 
-    def _read(self, shards: tf.Tensor) -> tf.Tensor:
-        paths = self._cache.prefix + tf.strings.as_string(shards)
-        contents = tf.map_fn(tf.io.read_file, paths, parallel_iterations=8)
-        return tf.io.decode_raw(tf.strings.reduce_join(contents), tf.as_dtype(self._cache.dtype))
-
     def _window(self, shards: tf.Tensor, key: tf.Tensor, skip: tf.Tensor) -> tf.data.Dataset:
-        ids, sizes = self._read(shards), tf.gather(self._sizes, shards)
+        ids, sizes = read_shards(self._cache, shards), tf.gather(self._sizes, shards)
         if self._spans:
             base, size = self._spans(ids)
             offset = turn = tf.zeros_like(base)
@@ -74,6 +69,11 @@ class Chunks:
             return tf.where(places < size + self._overlap, chunks, NOTHING)
 
         return tf.data.Dataset.from_tensors(spans).rebatch(256).map(cut).unbatch()
+
+
+def read_shards(cache: TokenCache, shards: tf.Tensor) -> tf.Tensor:
+    contents = tf.map_fn(tf.io.read_file, cache.prefix + tf.strings.as_string(shards), parallel_iterations=8)
+    return tf.io.decode_raw(tf.strings.reduce_join(contents), tf.as_dtype(cache.dtype))
 
 
 def each_shard(cache: TokenCache) -> Iterator[tf.Tensor]:

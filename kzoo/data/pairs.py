@@ -1,9 +1,11 @@
-"""Parallel text, cached as ids: each pair is two documents in a row, in one shard."""
+"""Parallel text, cached as ids: each pair is two documents in a row, in one shard.
+
+The ids are those of `Tokenizer.for_copying`, so they may lie past the vocabulary.
+"""
 
 import collections
 import hashlib
 import heapq
-import itertools
 import os
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -12,9 +14,10 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.data import cache
-from kzoo.data.cache import ShardWriter, TokenCache, cached, tokenized
+from kzoo.data.cache import ShardWriter, TokenCache, cached, tokenized_rows
 from kzoo.data.chunks import each_shard, find_marks
 from kzoo.errors import InputError
+from kzoo.io.dialogues import Turns
 from kzoo.io.parallel import Pair, ParallelText
 from kzoo.tokenizers import Tokenizer
 
@@ -22,13 +25,16 @@ HELD_OUT_SOURCES = 1000
 
 
 def held_out_pairs(text: Iterable[Pair]) -> list[Pair]:
-    """All the pairs of the sources with the highest hashes: 1,000 sources, or a twentieth of the pairs if less."""
+    """All the pairs of the sources with the highest hashes: 1,000 sources, or a twentieth of the pairs if less.
+
+    A dialogue counts as one source, and as one pair.
+    """
     held: dict[bytes, dict[Pair, None]] = {}
     hashes: list[bytes] = []  # a heap of the keys of `held`
-    total = 0
+    total, last = 0, None
     for pair in text:
-        total += 1
         digest = _digest(pair[0])
+        total, last = total + (digest != last or not isinstance(pair[0], Turns)), digest
         if digest not in held:
             heapq.heappush(hashes, digest)
         held.setdefault(digest, {})[pair] = None
@@ -43,7 +49,8 @@ def held_out_pairs(text: Iterable[Pair]) -> list[Pair]:
 
 
 def _digest(source: str) -> bytes:
-    """Sources that differ only in case and spacing are the same."""
+    """Sources that differ only in case and spacing are the same, as are all those of one dialogue."""
+    source = source.dialogue if isinstance(source, Turns) else source
     return hashlib.blake2b(" ".join(source.casefold().split()).encode(errors="replace"), digest_size=8).digest()
 
 
@@ -58,13 +65,11 @@ def tokenize_pairs(
     left_out = {_digest(source) for source, _ in held}
 
     def build(folder: str) -> dict[str, Any]:
-        writer = ShardWriter(folder, "pairs", tokenizer.vocab_size)
+        writer = ShardWriter(folder, "pairs", tokenizer.vocab_size + tokenizer.copy_places)
         pairs = (pair for pair in text if not left_out or _digest(pair[0]) not in left_out)
-        for_sources, for_targets = itertools.tee(pairs)
-        sources = tokenized((source_prefix + source for source, _ in for_sources), tokenizer)
-        targets = tokenized((target for _, target in for_targets), tokenizer.for_targets())
+        prefixed = ((source_prefix + source, target) for source, target in pairs)
         opening = np.array([tokenizer.start_id] * tokenizer.opens_texts, np.int32)
-        for source, target in zip(sources, targets, strict=True):
+        for source, target in tokenized_rows(prefixed, tokenizer.for_copying, 2):
             # What is cut here to fit a shard is overlong for any model, and will be counted so.
             source, target = (np.append(opening, ids)[: cache.SHARD_TOKENS // 2 - 2] for ids in (source, target))
             if min(source.size, target.size) > opening.size:

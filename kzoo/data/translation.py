@@ -72,7 +72,7 @@ def translation(
     if not training:
         return one_pass()
     caches = [
-        require_tokenizer(x, tokenizer)
+        require_tokenizer(x, tokenizer, tokenizer.copy_places)
         if isinstance(x, TokenCache)
         else tokenize_pairs(x, tokenizer, cache_dir, source_prefix=source_prefix)
         for x in texts
@@ -109,6 +109,7 @@ def translation(
         "seq_len": seq_len,
         "source_prefix": source_prefix,
         "tokens_per_step": float(everything[:, :2].sum(axis=1) @ everything[:, 2]) / steps,
+        "turns": max((x.turns or 0 for x in texts if isinstance(x, ParallelText)), default=0),
         "pairs": int(everything[:, 2].sum()),
         "shapes": list(dict.fromkeys((stream.rows, *stream.widths) for stream in streams)),
     }
@@ -126,8 +127,8 @@ def scoring_batches(
 ) -> tf.data.Dataset:
     """Every pair once, shortest first."""
     pairs = sorted(pairs, key=lambda pair: len(pair[1]))
-    sources = with_start(tokenizer([source_prefix + source for source, _ in pairs]), tokenizer)
-    targets = with_start(tokenizer.for_targets()([target for _, target in pairs]), tokenizer)
+    sides = tokenizer.for_copying([source_prefix + source for source, _ in pairs], [target for _, target in pairs])
+    sources, targets = (with_start(side, tokenizer) for side in sides)
 
     def make_batch(rows: tf.Tensor) -> tuple[Any, Any, Any]:
         if not fixed_shapes:
@@ -157,6 +158,19 @@ def with_end(ids: tf.RaggedTensor, tokenizer: Tokenizer, width: Any) -> tuple[tf
     dense = tf.where(places == lengths, tokenizer.end_id, dense)
     shape = [ids.shape[0], width if isinstance(width, int) else None]
     return tf.ensure_shape(dense, shape), tf.ensure_shape(places <= lengths, shape)
+
+
+def source_inputs(ids: tf.Tensor, mask: tf.Tensor, tokenizer: Tokenizer) -> dict[str, tf.Tensor]:
+    """The encoder's inputs, from the ids of `for_copying`. Only a model that copies reads the places."""
+    inputs = {"encoder_token_ids": ids, "encoder_padding_mask": mask}
+    if tokenizer.copy_places:
+        inputs["encoder_token_ids"], inputs["encoder_copy_places"] = _in_vocabulary(ids, tokenizer)
+    return inputs
+
+
+def _in_vocabulary(ids: tf.Tensor, tokenizer: Tokenizer) -> tuple[tf.Tensor, tf.Tensor]:
+    """With the unknown token for each word past the vocabulary; and its place in the source, or -1."""
+    return tf.where(ids < tokenizer.vocab_size, ids, tokenizer.unknown_id), tf.maximum(ids - tokenizer.vocab_size, -1)
 
 
 def needed_width(ids: tf.RaggedTensor, seq_len: int) -> tf.Tensor:
@@ -194,7 +208,7 @@ def _with_lengths(cache: TokenCache, lengths: np.ndarray) -> Any:
 
 
 def _split(chunks: tf.Tensor, tokenizer: Tokenizer) -> tuple[tf.RaggedTensor, tf.RaggedTensor]:
-    is_mark = chunks >= tokenizer.vocab_size
+    is_mark = chunks >= tokenizer.vocab_size + tokenizer.copy_places
     in_target = tf.cumsum(tf.cast(is_mark, tf.int32), axis=1) > 0
     is_token = ~is_mark & (chunks >= 0)
     return tf.ragged.boolean_mask(chunks, is_token & ~in_target), tf.ragged.boolean_mask(chunks, is_token & in_target)
@@ -207,6 +221,11 @@ def _batch(
     widths = widths or [needed_width(side, seq_len) for side in (sources, targets)]
     source_ids, source_mask = with_end(sources, tokenizer, widths[0])
     target_ids, target_mask = with_end(targets, tokenizer, widths[1])
-    shifted = tf.pad(target_ids[:, :-1], [[0, 0], [1, 0]], constant_values=tokenizer.decoder_start_id)
-    inputs = {"encoder_token_ids": source_ids, "encoder_padding_mask": source_mask, "decoder_token_ids": shifted}
+    inputs = source_inputs(source_ids, source_mask, tokenizer)
+    if tokenizer.copy_places:
+        target_ids, places = _in_vocabulary(target_ids, tokenizer)
+        inputs["target_copy_places"] = tf.where(places < widths[0] - 1, places, -1)  # the source may have been cut
+    inputs["decoder_token_ids"] = tf.pad(
+        target_ids[:, :-1], [[0, 0], [1, 0]], constant_values=tokenizer.decoder_start_id
+    )
     return inputs, target_ids, tf.cast(target_mask, tf.float32)

@@ -29,6 +29,7 @@ SOURCES_AND_TARGETS = (
     ("article", "highlights"),
     ("question", "answer"),
 )
+DIALOGUES = frozenset({"dialog", "dialogue", "turns", "utterances", "messages", "conversation", "conversations"})
 LANGUAGES = frozenset(
     {"en", "eng", "english", "de", "deu", "german", "deutsch", "fr", "fra", "french", "es", "spa", "spanish"}
     | {"it", "italian", "pt", "portuguese", "nl", "dutch", "ru", "russian", "pl", "polish", "cs", "czech"}

@@ -25,6 +25,7 @@ class ReadOptions:
     label_separator: str | None = None
     source_column: str | None = None
     target_column: str | None = None
+    turns: int = 1
 
     def __post_init__(self) -> None:
         try:
@@ -35,6 +36,8 @@ class ReadOptions:
             codecs.lookup_error(self.encoding_errors)
         except LookupError:
             raise InputError(f"--encoding_errors={self.encoding_errors} is unknown. Try replace or ignore.") from None
+        if self.turns < 1:
+            raise InputError(f"--turns must be 1 or more, not {self.turns}.")
         if self.documents not in DOCUMENT_KINDS:
             raise InputError(f"--documents={self.documents} is unknown. Use one of {', '.join(DOCUMENT_KINDS)}.")
 

@@ -6,9 +6,10 @@ from itertools import chain, takewhile
 from kzoo.errors import InputError
 from kzoo.io.cells import as_text
 from kzoo.io.columns import source_and_target_columns
+from kzoo.io.dialogues import Dialogue, dialogue_column, dialogue_lines, dialogues_in
 from kzoo.io.files import File
 from kzoo.io.lines import read_lines
-from kzoo.io.names import LANGUAGES, SOURCES_AND_TARGETS
+from kzoo.io.names import LANGUAGES, SOURCES_AND_TARGETS, plain
 from kzoo.io.notes import Notes, Skipped, listing
 from kzoo.io.opening import aligned_table, are_small_texts, fingerprint_of, misalignment, open_table
 from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
@@ -16,6 +17,7 @@ from kzoo.io.sources import Source, describe, list_files
 from kzoo.io.table import Row, Table
 
 Pair = tuple[str, str]
+_Row = tuple[str, str, str, str | None]  # its place, source, target and fault
 
 _USUAL_NAMES = sorted({name for pair in SOURCES_AND_TARGETS for name in pair})
 
@@ -24,12 +26,13 @@ class ParallelText:
     """`(source, target)` pairs of non-empty strings. Each pass streams them afresh, in the same order.
 
     Args:
-        source: tables with a column for each side or, with `target`, the source side's files.
+        source: tables with a column for each side; dialogues; or, with `target`, the source side's files.
         target: line-aligned files, in the order of `source`; or a folder with the same file names as `source`.
     """
 
     def __init__(self, source: Source, target: Source | None = None, options: ReadOptions = DEFAULT_OPTIONS) -> None:
         self._options, self._notes, self._reported = options, Notes(), False
+        self.turns: int | None = None  # for dialogues, how many make a source
         self._sources = list_files(source, self._notes)
         self._targets = [] if target is None else _matched(self._sources, list_files(target, self._notes))
         self._whole_files = bool(self._targets) and self._are_whole_files()
@@ -65,7 +68,7 @@ class ParallelText:
             elif source or target or fault:
                 skipped.add(place, fault or ("no target" if source else "no source"))
 
-    def _rows(self) -> Iterator[tuple[str, str, str, str | None]]:
+    def _rows(self) -> Iterator[_Row]:
         options = self._options
         for index, file in enumerate(self._sources):
             files = [file, *self._targets[index : index + 1]]
@@ -73,15 +76,19 @@ class ParallelText:
                 source, target = (as_text("\n".join(read_lines(side, options))) for side in files)
                 yield file.path, source, target, None
                 continue
-            table, columns = (aligned_table(files, options), [0, 1]) if self._targets else self._open(file)
-            for row in table.rows if columns else ():
-                yield table.place(row), as_text(row.cells[columns[0]]), as_text(row.cells[columns[1]]), row.fault
+            yield from _cells(aligned_table(files, options), [0, 1]) if self._targets else self._rows_of(file)
 
-    def _open(self, file: File) -> tuple[Table, list[int]]:
+    def _rows_of(self, file: File) -> Iterator[_Row]:
+        if dialogues := dialogue_lines(file, self._options):
+            return self._answers(file, dialogues)
         table = open_table(file, self._options, self._notes, _USUAL_NAMES, has_labels=False)
         table = _unnested(_with_language_header(table))
         if not table.columns:
-            return table, []
+            return iter(())
+        names = set(map(plain, table.columns))
+        has_target = self._options.target_column or any(set(pair) <= names for pair in SOURCES_AND_TARGETS)
+        if not has_target and (column := dialogue_column(table)) is not None:
+            return self._answers(file, dialogues_in(table, column))
         if len(table.columns) == 1:
             raise InputError(
                 f"{file.path} has one column, and parallel text needs two. Line-aligned files go in apart: as "
@@ -90,7 +97,22 @@ class ParallelText:
         columns = source_and_target_columns(table, self._options)
         source, target = (table.columns[column] for column in columns)
         self._notes.say(file.path, f"source from column {source!r}; target from column {target!r}.")
-        return table, columns
+        return _cells(table, columns)
+
+    def _answers(self, file: File, dialogues: Iterator[Dialogue]) -> Iterator[_Row]:
+        self.turns = self._options.turns
+        before = "the turn" if self.turns == 1 else f"up to {self.turns} turns"
+        self._notes.say(file.path, f"dialogues; each reply is the target of {before} before it (--turns).")
+        for dialogue in dialogues:
+            if dialogue.fault or not (pairs := dialogue.pairs(self.turns)):
+                yield dialogue.place, "", "", dialogue.fault or "no reply"
+            else:
+                yield from ((dialogue.place, *pair, None) for pair in pairs)
+
+
+def _cells(table: Table, columns: list[int]) -> Iterator[_Row]:
+    for row in table.rows:
+        yield table.place(row), as_text(row.cells[columns[0]]), as_text(row.cells[columns[1]]), row.fault
 
 
 def _matched(sources: list[File], targets: list[File]) -> list[File]:

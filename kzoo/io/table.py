@@ -46,6 +46,9 @@ class Table:
         cells = (row.cells[column] for row in self._sample)
         return any(isinstance(cell[0] if cell and isinstance(cell, list) else cell, dict) for cell in cells)
 
+    def holds_lists(self, column: int) -> bool:
+        return any(isinstance(row.cells[column], list) for row in self._sample)
+
     def place(self, row: Row) -> str:
         return f"{self.path}, {self.unit} {row.number}"
 

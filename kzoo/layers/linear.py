@@ -76,3 +76,10 @@ class Embedding(Part):
             return project(x, self.embeddings, transposed=True)
         # For the few rows of a decoding step, Eigen is twice as fast with the table on the left.
         return tf.transpose(tf.matmul(ops.cast(self.embeddings, x.dtype), tf.transpose(x)))
+
+
+def built_linear(inputs: int, outputs: int, use_bias: bool = True, **kwargs: Any) -> Linear:
+    """One that starts with outputs about as large as its inputs."""
+    layer = Linear(outputs, use_bias, inputs**-0.5, **kwargs)
+    layer.build((None, inputs))
+    return layer

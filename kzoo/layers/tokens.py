@@ -40,6 +40,11 @@ def with_padding(tokens: Tokens | None, *keras_masks: Tensor | None) -> Tokens:
     return ({"padding_mask": masks[0]} if masks else {}) | (tokens or {})
 
 
+def are_tokens(x: Tensor, tokens: Tokens) -> Tensor:
+    """[B, T, ...] -> [B, T], false at padding."""
+    return tf.cast(tokens["padding_mask"], tf.bool) if "padding_mask" in tokens else tf.ones(ops.shape(x)[:2], tf.bool)
+
+
 def without_padding(x: Tensor, tokens: Tokens) -> tuple[Tensor, Tokens]:
     """[B, T, D] as one row [1, N, D] of the tokens alone, so that only attention does any work on padding."""
     positions = counting_positions(x)

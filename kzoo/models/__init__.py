@@ -1,41 +1,68 @@
 """Backbones: one architecture a file, with its config and presets."""
 
 from kzoo.models.backbone import Backbone
+from kzoo.models.bahdanau import Bahdanau, BahdanauConfig
 from kzoo.models.bart import Bart, BartConfig, Marian, MarianConfig
 from kzoo.models.bert import Bert, BertConfig
 from kzoo.models.bert_kin import DistilBert, DistilBertConfig, Roberta, RobertaConfig
+from kzoo.models.bilstm_attention import BilstmAttention, BilstmAttentionConfig
 from kzoo.models.decoder import Decoder
 from kzoo.models.encoder import Encoder
 from kzoo.models.encoder_decoder import EncoderDecoder
+from kzoo.models.esim import Esim, EsimConfig
 from kzoo.models.gpt2 import Gpt2, Gpt2Config
+from kzoo.models.han import Han, HanConfig
+from kzoo.models.hran import Hran, HranConfig
 from kzoo.models.llama import Llama, LlamaConfig
+from kzoo.models.lstm_lm import LstmLM, LstmLMConfig
+from kzoo.models.luong import Luong, LuongConfig
 from kzoo.models.modern_bert import ModernBert, ModernBertConfig
+from kzoo.models.pointer_generator import PointerGenerator, PointerGeneratorConfig
 from kzoo.models.presets import from_preset, preset_config, preset_names
+from kzoo.models.sutskever import Sutskever, SutskeverConfig
 from kzoo.models.t5 import T5, T5Config
 from kzoo.models.transformer import Transformer, TransformerConfig
 
 __all__ = [
     "T5",
     "Backbone",
+    "Bahdanau",
+    "BahdanauConfig",
     "Bart",
     "BartConfig",
     "Bert",
     "BertConfig",
+    "BilstmAttention",
+    "BilstmAttentionConfig",
     "Decoder",
     "DistilBert",
     "DistilBertConfig",
     "Encoder",
     "EncoderDecoder",
+    "Esim",
+    "EsimConfig",
     "Gpt2",
     "Gpt2Config",
+    "Han",
+    "HanConfig",
+    "Hran",
+    "HranConfig",
     "Llama",
     "LlamaConfig",
+    "LstmLM",
+    "LstmLMConfig",
+    "Luong",
+    "LuongConfig",
     "Marian",
     "MarianConfig",
     "ModernBert",
     "ModernBertConfig",
+    "PointerGenerator",
+    "PointerGeneratorConfig",
     "Roberta",
     "RobertaConfig",
+    "Sutskever",
+    "SutskeverConfig",
     "T5Config",
     "Transformer",
     "TransformerConfig",

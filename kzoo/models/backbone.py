@@ -21,15 +21,33 @@ class BackboneConfig(Config):
     vocab_size: int = 30_522
     layers: int = 12
     width: int = 768
+    max_length: int = 512
+    dropout: float = 0.1
+    published: bool = False  # whether its weights were trained elsewhere; training then goes on gently
+
+    def row_bytes(self, seq_len: int, recompute: bool) -> int:
+        """A floor on the activations that training keeps for one row."""
+        raise NotImplementedError
+
+    def training_defaults(self) -> dict[str, Any]:
+        """Where this architecture's defaults are not a recipe's own: flags by name, and `decoding`."""
+        return {}
+
+    def unexportable(self) -> list[str]:
+        """The settings in use that take away its counterpart in Transformers."""
+        return []
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BlocksConfig(BackboneConfig):
+    """For a stack of Transformer blocks."""
+
     heads: int = 12
     inner_width: int = 3072
-    max_length: int = 512
     activation: Activation = "gelu"
-    dropout: float = 0.1
     attention_dropout: float = 0.1
     norm_epsilon: float = 1e-12
     init_std: float = 0.02
-    published: bool = False  # whether its weights were trained elsewhere; training then goes on gently
     removed_heads: str = ""  # their names, with spaces between: see `kzoo.analysis.remove_heads`
 
     def __post_init__(self) -> None:
@@ -41,8 +59,11 @@ class BackboneConfig(Config):
         if self.width % self.heads:
             raise InputError(f"A width of {self.width} does not divide into {self.heads} heads.")
 
+    def row_bytes(self, seq_len: int, recompute: bool) -> int:
+        block = 4 * seq_len * (self.heads * seq_len + self.inner_width + 4 * self.width)
+        return block * (1 if recompute else self.layers)
+
     def unexportable(self) -> list[str]:
-        """The settings in use that have no counterpart in Transformers."""
         return ["removed_heads"] * bool(self.removed_heads)
 
 
@@ -64,11 +85,14 @@ class Backbone(keras.Model):
         self.recompute = False
 
     def build(self, input_shape: Any = None) -> None:
-        if not self.built:
+        if not self.built and self.attentions():
             self._leave_out(parse_heads(self.config.removed_heads))
         for layer in self.layers:
             if not layer.built:
                 layer.build((None, None, self.config.width))
+
+    def suit(self, tokenizer: Any) -> None:
+        """A task calls this with its tokenizer, for a backbone that must know what some ids mean."""
 
     def attentions(self) -> dict[str, list[MultiHeadAttention]]:
         """Each block's attention, by the `kind` of a `Head`."""

@@ -9,12 +9,12 @@ from kzoo import layers
 from kzoo.layers.dropout import Dropout
 from kzoo.layers.part import Tensor, register
 from kzoo.layers.tokens import Tokens
-from kzoo.models.backbone import BackboneConfig
+from kzoo.models.backbone import BackboneConfig, BlocksConfig
 from kzoo.models.encoder import Encoder
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BertConfig(BackboneConfig):
+class BertConfig(BlocksConfig):
     """The defaults are BERT-base."""
 
     segments: int = 2

@@ -5,12 +5,12 @@ import dataclasses
 from kzoo import layers
 from kzoo.layers.part import Tensor, register
 from kzoo.layers.tokens import Tokens
-from kzoo.models.backbone import BackboneConfig
+from kzoo.models.backbone import BlocksConfig
 from kzoo.models.bert import Bert, BertConfig
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DistilBertConfig(BackboneConfig):
+class DistilBertConfig(BlocksConfig):
     layers: int = 6
 
     def parameter_count(self) -> int:

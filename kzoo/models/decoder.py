@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 from keras import ops
 
-from kzoo.layers import DecoderBlock, MultiHeadAttention, describe_tokens
+from kzoo.layers import MultiHeadAttention, describe_tokens
 from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens, counting_positions, pick
 from kzoo.models.backbone import Backbone, as_inputs
@@ -15,10 +15,17 @@ class Generative(Backbone):
     """A backbone that `kzoo.decoding` can search with. Every tensor of its context and its state has rows first."""
 
     fixed_shapes = False  # set while its step is traced for XLA
+    copies = False  # whether it has an output for each place of the source too, after those of the vocabulary
+    carried_size = 0  # the width of a `carried_state`, with which a row reads on where the last batch's ended
+    has_side_outputs = False  # whether training needs that state of it, or `losses.NAME` [B, T] to add to the loss
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., D] -> float32 [..., V]"""
         return ops.cast(self.token_embedding.logits(hidden), "float32")
+
+    def logits_of(self, outputs: dict[str, Tensor]) -> Tensor:
+        """The same from all that the call returned."""
+        return self.logits(outputs["sequence_output"])
 
     def prefill(self, inputs: Any, max_length: Tensor) -> tuple[Tensor, Any, Any]:
         """The first new token's log-probabilities [B, V], a fixed context, and a state for `max_length` tokens."""
@@ -39,7 +46,7 @@ class Decoder(Generative):
     A subclass creates `token_embedding`, `blocks` and `final_norm`, and defines `embed`.
     """
 
-    blocks: list[DecoderBlock]
+    blocks: list[Any]
 
     def embed(self, inputs: dict[str, Tensor], tokens: Tokens, training: bool = False) -> Tensor:
         """The input of the first block, [B, T, D]."""

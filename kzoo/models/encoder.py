@@ -6,7 +6,7 @@ import keras
 from keras import ops
 
 from kzoo.errors import InputError
-from kzoo.layers import EncoderBlock, HeadTransform, MultiHeadAttention, describe_tokens
+from kzoo.layers import HeadTransform, MultiHeadAttention, describe_tokens
 from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens, as_rows, pick, without_padding
 from kzoo.models.backbone import Backbone, as_inputs
@@ -26,7 +26,7 @@ class Encoder(Backbone):
     A subclass creates `token_embedding` and `blocks`, and defines `embed`, `pool` and `masked_lm_transform`.
     """
 
-    blocks: list[EncoderBlock]
+    blocks: list[Any]
     finetuning_factor = 1.0  # the rate to fine-tune at, over that of a BERT as wide
     skips_padding = False  # set while inference is traced; it makes shapes depend on values, which XLA cannot have
 
@@ -88,6 +88,10 @@ class Encoder(Backbone):
         for level in self.levels()[: blocks + 1]:
             for layer in level:
                 layer.trainable = False
+
+    def finetuning_rate(self) -> float:
+        """AdamW's, under a head: 3e-5 for BERT-base, the middle of its paper's range. Narrower models take more."""
+        return 3e-5 * min(10.0, (768 / self.config.width) ** 1.5) * (self.finetuning_factor if self.pretrained else 2)
 
     def masked_lm_transform(self) -> HeadTransform:
         """A new layer to stand before the vocabulary's logits, as this architecture has it."""

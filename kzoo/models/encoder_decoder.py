@@ -10,12 +10,12 @@ from kzoo.layers import DecoderBlock, EncoderBlock, MultiHeadAttention, describe
 from kzoo.layers.dropout import Dropout
 from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens
-from kzoo.models.backbone import BackboneConfig, as_inputs
+from kzoo.models.backbone import BlocksConfig, as_inputs
 from kzoo.models.decoder import Generative
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EncoderDecoderConfig(BackboneConfig):
+class EncoderDecoderConfig(BlocksConfig):
     # How it is trained.
     label_smoothing: float = 0.1
     averaged_checkpoints: int = 5
@@ -29,6 +29,9 @@ class EncoderDecoder(Generative):
 
     A subclass creates `token_embedding`, calls `_make_stacks`, and defines `embed` and the makers of the parts.
     """
+
+    encoder_blocks: list[Any]
+    decoder_blocks: list[Any]
 
     def _make_stacks(self, decoder_layers: int, norm_first: bool) -> None:
         self.encoder_dropout, self.decoder_dropout = (Dropout(self.config.dropout) for _ in range(2))

@@ -7,12 +7,12 @@ from kzoo import layers
 from kzoo.layers.dropout import Dropout
 from kzoo.layers.part import Tensor, register
 from kzoo.layers.tokens import Tokens
-from kzoo.models.backbone import Activation, BackboneConfig
+from kzoo.models.backbone import Activation, BlocksConfig
 from kzoo.models.decoder import Decoder
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Gpt2Config(BackboneConfig):
+class Gpt2Config(BlocksConfig):
     """The defaults are the smallest GPT-2."""
 
     vocab_size: int = 50_257

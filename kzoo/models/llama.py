@@ -11,13 +11,13 @@ from kzoo.errors import InputError
 from kzoo.layers.dropout import Dropout
 from kzoo.layers.part import Tensor, register
 from kzoo.layers.tokens import Tokens
-from kzoo.models.backbone import Activation, BackboneConfig
+from kzoo.models.backbone import Activation, BlocksConfig
 from kzoo.models.decoder import Decoder
 from kzoo.models.neighbours import aim_at_neighbours
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LlamaConfig(BackboneConfig):
+class LlamaConfig(BlocksConfig):
     """Each of the `key_heads` serves `heads / key_heads` heads of queries."""
 
     vocab_size: int = 8192

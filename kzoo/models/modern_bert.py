@@ -12,13 +12,13 @@ from kzoo.errors import InputError
 from kzoo.layers.dropout import Dropout
 from kzoo.layers.part import Tensor, register
 from kzoo.layers.tokens import Tokens
-from kzoo.models.backbone import BackboneConfig
+from kzoo.models.backbone import BlocksConfig
 from kzoo.models.encoder import Encoder
 from kzoo.models.neighbours import aim_at_neighbours
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ModernBertConfig(BackboneConfig):
+class ModernBertConfig(BlocksConfig):
     """Block 0 and every `global_every`-th after it see the whole text; the others see `local_radius` each way."""
 
     vocab_size: int = 8192

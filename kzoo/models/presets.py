@@ -3,15 +3,38 @@
 from typing import Any
 
 from kzoo.errors import InputError
-from kzoo.models import bart, bert, bert_kin, gpt2, llama, modern_bert, t5, transformer
+from kzoo.models import (
+    bahdanau,
+    bart,
+    bert,
+    bert_kin,
+    bilstm_attention,
+    esim,
+    gpt2,
+    han,
+    hran,
+    llama,
+    lstm_lm,
+    luong,
+    modern_bert,
+    pointer_generator,
+    sutskever,
+    t5,
+    transformer,
+)
 from kzoo.models.backbone import Backbone, BackboneConfig
 
 _KINDS = (
     *(bert.Bert, bert_kin.DistilBert, bert_kin.Roberta, modern_bert.ModernBert),
     *(gpt2.Gpt2, llama.Llama),
     *(transformer.Transformer, t5.T5, bart.Marian, bart.Bart),
+    *(bilstm_attention.BilstmAttention, han.Han, esim.Esim, lstm_lm.LstmLM),
+    *(sutskever.Sutskever, bahdanau.Bahdanau, luong.Luong, pointer_generator.PointerGenerator, hran.Hran),
 )
-_MODULES = modern_bert, bert, bert_kin, llama, gpt2, transformer, t5, bart
+_MODULES = (
+    *(modern_bert, bert, bert_kin, llama, gpt2, transformer, t5, bart),
+    *(bilstm_attention, han, esim, lstm_lm, sutskever, bahdanau, luong, pointer_generator, hran),
+)
 ARCHITECTURES: dict[str, type[Backbone]] = {kind.architecture: kind for kind in _KINDS}
 _PRESETS: dict[str, BackboneConfig] = {name: config for module in _MODULES for name, config in module.PRESETS.items()}
 

@@ -46,7 +46,7 @@ def generator_service(model: Any, limits: Limits, texts: list[str], trace: Trace
     def from_text(text: Tensor, **options: Tensor) -> Outputs:
         text, was_longer = cut_text(text, limits, keep_end=model.continues_text)
         found = written(model.read(text), options)
-        new = tokenizer.detokenize(tf.RaggedTensor.from_tensor(found["token_ids"]), continuing=model.continues_text)
+        new = model.spell(found["token_ids"], text)
         return {"text": new, "score": found["score"], "is_cut": found["is_cut"] | was_longer}
 
     def from_ids(token_ids: Tensor, length: Tensor) -> Outputs:

@@ -14,14 +14,15 @@ from kzoo.serving.weights import ServedWeights
 from kzoo.tasks import Task
 from kzoo.tasks.inference import for_inference
 from kzoo.tasks.xla import compiled_backbones, rounded_up
-from kzoo.training.weights import named_layers
+from kzoo.training import Trainable
+from kzoo.training.weights import kzoo_layers
 
 
 class Tracer:
     def __init__(self, model: keras.Model, policy: str, int8: bool, xla: bool) -> None:
         self._model, self._policy, self._xla = model, policy, xla
         # A user's own layers keep their precision: some fix it in their sublayers as they are built.
-        self.kzoo_layers = [x for x in named_layers(model).values() if type(x).__module__.startswith("kzoo.")]
+        self.kzoo_layers = [*kzoo_layers(model, but=Trainable), *[model] * isinstance(model, Trainable)]
         self._module = tf.Module()
         self._module.weights = ServedWeights(model, policy != "float32", int8)
 

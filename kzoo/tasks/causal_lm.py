@@ -1,6 +1,7 @@
 """Language modelling: predicting each token from those before it."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,8 @@ from kzoo.models import Decoder
 from kzoo.tasks.generator import Generator
 from kzoo.tokenizers import Tokenizer
 from kzoo.training.terms import Terms, class_terms
+
+log = logging.getLogger("kzoo")
 
 DEFAULT_NEW_TOKENS = 100
 
@@ -47,6 +50,10 @@ class CausalLM(Generator):
         loss, accuracy = class_terms(targets, logits, weights)
         return {"loss": loss}, {"accuracy": accuracy}
 
+    def _require_suitable(self, facts: dict[str, Any]) -> None:
+        if self.carried_size and not facts["in_order"]:
+            log.warning("Each row starts from an empty state. To carry it on, use kzoo.data.causal_lm(in_order=True).")
+
     def default_limits(self, ids: tf.RaggedTensor) -> Tensor:
         return tf.fill([ids.nrows()], DEFAULT_NEW_TOKENS)
 
@@ -62,7 +69,9 @@ class CausalLM(Generator):
         inputs = {"token_ids": prompts.to_tensor(), "padding_mask": tf.sequence_mask(prompts.row_lengths())}
         if options.max_new_tokens is None:
             options = dataclasses.replace(options, max_new_tokens=self.default_limits(ids))
-        prefill, step = with_window(self.backbone.prefill, self.backbone.step, self.seq_len)
+        prefill, step = self.backbone.prefill, self.backbone.step
+        if not self.carried_size:  # a state that was carried in training has no length to outgrow
+            prefill, step = with_window(prefill, step, self.seq_len)
         hooks["fixed_shapes"] = self.backbone.fixed_shapes
         found = search(prefill, step, inputs, prompts, options, end_id=tokenizer.end_id, **hooks)
         return found | {"is_cut": lengths > self.seq_len}

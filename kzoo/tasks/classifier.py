@@ -19,6 +19,8 @@ from kzoo.tasks.fine_tuned import FineTuned, checked_labels
 from kzoo.tokenizers import Tokenizer
 from kzoo.training.terms import Terms, class_terms, weighted_term
 
+POOLINGS = ("backbone", "attention")
+
 
 @register
 class Classifier(FineTuned):
@@ -29,6 +31,7 @@ class Classifier(FineTuned):
 
     Args:
         paired: whether a row is two texts; None accepts either.
+        pooling: "backbone" for its own, or "attention" from a learned query over all the tokens.
         dropout: on the pooled vector.
         target_mean, target_std: a regression predicts `mean + std * output`, so that any scale trains alike.
     """
@@ -46,6 +49,7 @@ class Classifier(FineTuned):
         seq_len: int | None = None,
         windows: int = 1,
         paired: bool | None = None,
+        pooling: str = "backbone",
         dropout: float = 0.1,
         target_mean: float | None = None,
         target_std: float | None = None,
@@ -56,6 +60,9 @@ class Classifier(FineTuned):
         self.labels = None if labels is None and not multi_label else checked_labels(labels, 2 - multi_label)
         self.multi_label, self.windows, self.paired, self.dropout = multi_label, windows, paired, dropout
         self.target_mean, self.target_std = target_mean, target_std
+        if pooling not in POOLINGS:
+            raise InputError(f"There is no pooling {pooling!r}. Choose from {', '.join(POOLINGS)}.")
+        self.pooling, self.pooler = pooling, layers.AttentionPooling() if pooling == "attention" else None
         self.transform = backbone.classifier_transform()
         self.drop = Dropout(dropout)
         self.logits = layers.Linear(len(self.labels) if self.labels else 1, name="logits")
@@ -73,16 +80,21 @@ class Classifier(FineTuned):
     def call(self, inputs: Any, training: bool = False) -> Tensor:
         inputs = as_inputs(inputs)
         has_windows = len(inputs["token_ids"].shape) == 3
-        pooled = self._pool_windows(inputs, training) if has_windows else self.backbone.pooled(inputs, training)
+        pooled = self._pool_windows(inputs, training) if has_windows else self._pool(inputs, training)
         if self.transform is not None:
             pooled = self.transform(pooled)
         logits = ops.cast(self.logits(self.drop(pooled, training=training)), "float32")
         return logits if self.labels else (self.target_mean or 0.0) + (self.target_std or 1.0) * logits
 
+    def _pool(self, inputs: dict[str, Tensor], training: bool) -> Tensor:
+        if self.pooler is None:
+            return self.backbone.pooled(inputs, training)
+        return self.pooler(self.backbone(inputs, training=training)["sequence_output"], layers.describe_tokens(inputs))
+
     def _pool_windows(self, inputs: dict[str, Tensor], training: bool) -> Tensor:
         rows, windows, length = ops.shape(inputs["token_ids"])
         flat = {name: ops.reshape(value, (rows * windows, length)) for name, value in inputs.items()}
-        pooled = ops.reshape(self.backbone.pooled(flat, training), (rows, windows, self.backbone.config.width))
+        pooled = ops.reshape(self._pool(flat, training), (rows, windows, self.backbone.config.width))
         is_token = inputs.get("padding_mask", ops.ones_like(inputs["token_ids"]))
         sizes = ops.sum(ops.cast(is_token, "float32"), axis=2, keepdims=True)  # [B, W, 1]
         shares = sizes / ops.maximum(ops.sum(sizes, axis=1, keepdims=True), 1.0)

@@ -34,10 +34,7 @@ class FineTuned(Task):
 
     def default_optimizer(self, name: str | None = None) -> keras.optimizers.Optimizer:
         name = name or "adamw"
-        # 3e-5 for BERT-base, the middle of its paper's range; narrower models take more.
-        rate = 3e-5 * min(10.0, (768 / self.backbone.config.width) ** 1.5)
-        factor = self.backbone.finetuning_factor if self.backbone.pretrained else 2
-        return make_optimizer(name, rate * _RATE_RATIOS[name] * factor)
+        return make_optimizer(name, self.backbone.finetuning_rate() * _RATE_RATIOS[name])
 
     def default_schedule(self) -> Schedule:
         return Schedule("linear", warmup=0.1)

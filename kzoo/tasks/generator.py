@@ -20,7 +20,10 @@ from kzoo.tasks.task import text_columns
 from kzoo.tasks.token_task import TokenTask
 from kzoo.tasks.xla import compiled_backbones
 from kzoo.tokenizers import Tokenizer
+from kzoo.training.carrying import carried_on
 from kzoo.training.precision import choose_precision
+from kzoo.training.step import Batch
+from kzoo.training.terms import Terms, weighted_term
 from kzoo.training.weights import named_layers
 
 log = logging.getLogger("kzoo")
@@ -44,11 +47,39 @@ class Generator(TokenTask):
         self.build()
 
     def call(self, inputs: Any, training: bool = False) -> Tensor:
-        return self.backbone.logits(self.backbone(inputs, training=training)["sequence_output"])
+        return self.backbone.logits_of(self.backbone(inputs, training=training))
+
+    def score(self, batch: Batch, training: bool) -> tuple[Any, Terms, Terms]:
+        inputs, targets, weights = batch
+        if not self.backbone.has_side_outputs or targets is None:
+            return super().score(batch, training)
+        outputs = self.backbone(inputs, training=training)
+        if self.backbone.copies and "target_copy_places" in inputs:
+            places = inputs["target_copy_places"]
+            targets = tf.where(places < 0, targets, self.backbone.config.vocab_size + places)
+        logits, losses, metrics = self._terms_for(
+            self.backbone.logits_of(outputs), (inputs, targets, weights), training
+        )
+        for name in (name for name in outputs if name.startswith("losses.")):
+            is_scored = tf.cast(targets >= 0, tf.float32)
+            losses[name.removeprefix("losses.")] = (
+                weighted_term(outputs[name] * is_scored, weights)[0],
+                losses["loss"][1],
+            )
+        return logits, losses, metrics | carried_on(inputs, outputs)
+
+    @property
+    def carried_size(self) -> int:
+        return self.backbone.carried_size
 
     def read(self, text: Tensor) -> tf.RaggedTensor:
         """The ids that `search` takes."""
         return self.tokenizer(text)  # type: ignore[misc]
+
+    def spell(self, ids: Tensor, text: Tensor) -> Tensor:
+        """What `search` wrote for each of `text` [B], from its `ids` [B, N]."""
+        tokenizer: Any = self.tokenizer
+        return tokenizer.detokenize(tf.RaggedTensor.from_tensor(ids), continuing=self.continues_text)
 
     def default_limits(self, ids: tf.RaggedTensor) -> Tensor:
         """Each row's `max_new_tokens` [B], where no option gives one."""
@@ -64,11 +95,10 @@ class Generator(TokenTask):
         """`texts` and `scores`, each [B, n_best], and `is_cut` [B]."""
         if pair is not None:
             raise InputError(f"A {type(self).__name__} takes one text a row.")
-        tokenizer: Any = self.tokenizer
         options = options or Options(**settle(self.decoding, {}))
         found = self.search(self.read(text), options, **hooks)
         ids = tf.reshape(found["token_ids"], [tf.size(text) * options.n_best, tf.shape(found["token_ids"])[2]])
-        texts = tokenizer.detokenize(tf.RaggedTensor.from_tensor(ids), continuing=self.continues_text)
+        texts = self.spell(ids, tf.repeat(text, options.n_best))
         return {"texts": tf.reshape(texts, [-1, options.n_best]), "scores": found["scores"], "is_cut": found["is_cut"]}
 
     def result(self, answer: dict[str, Any]) -> dict[str, Any]:
@@ -99,7 +129,7 @@ class Generator(TokenTask):
         seed = options.pop("seed", secrets.randbits(62))
         by_row = {name: np.full(len(columns[0]), value) for name, value in sorted(options.items())}
         by_row["seed"] = _row_seeds(columns[0], seed)
-        is_final = structure.get("beams", 1) == 1 and not (self.tokenizer and self.tokenizer.conventions.tidies_spaces)
+        is_final = structure.get("beams", 1) == 1 and not (self.tokenizer and self.tokenizer.tidying)
         streams = on_text is not None and is_final
         compiles = len(columns[0]) == structure.get("beams", 1) == 1 and self._compiles_one_row(precision)
 

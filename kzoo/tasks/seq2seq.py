@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from kzoo.data.translation import needed_width, with_end, with_start
+from kzoo.data.translation import needed_width, source_inputs, with_end, with_start
 from kzoo.decoding import Options, search
 from kzoo.decoding.constraints import certainly
 from kzoo.errors import InputError
@@ -32,6 +32,7 @@ class Seq2Seq(Generator):
         seq_len: a longer source is cut. Unless `max_new_tokens` says otherwise, no target is longer either.
         decoding: defaults for `generate`.
         source_prefix: goes before each source, as "translate English to German: " does for T5.
+        turns: for a model of dialogue, how many turns it answers. A source is those, with line breaks between.
     """
 
     kind = "seq2seq"
@@ -48,10 +49,13 @@ class Seq2Seq(Generator):
         seq_len: int | None = None,
         decoding: Mapping[str, Any] | None = None,
         source_prefix: str = "",
+        turns: int = 1,
         **kwargs: Any,
     ) -> None:
+        if decoding is None and isinstance(backbone, EncoderDecoder):
+            decoding = backbone.config.training_defaults().get("decoding")
         super().__init__(backbone, tokenizer, seq_len, decoding, **kwargs)
-        self.source_prefix, self._is_bucketed = source_prefix, False
+        self.source_prefix, self.turns, self._is_bucketed = source_prefix, turns, False
 
     def loss_terms(self, targets: Any, logits: Any, weights: Any) -> tuple[Terms, Terms]:
         loss, accuracy, added = smoothed_class_terms(targets, logits, weights, self.backbone.config.label_smoothing)
@@ -66,6 +70,7 @@ class Seq2Seq(Generator):
 
     def _learn(self, facts: dict[str, Any]) -> None:
         self._is_bucketed = "shapes" in facts
+        self.turns = facts.get("turns") or self.turns
 
     def _prefers_xla(self, one_shape: bool, training: bool) -> bool:
         return one_shape or (training and self._is_bucketed)
@@ -87,7 +92,18 @@ class Seq2Seq(Generator):
         return Schedule("warmup_flat_decay", warmup=0.03, decay=0.8)
 
     def read(self, text: Tensor) -> tf.RaggedTensor:
-        return super().read(self.source_prefix + text if self.source_prefix else text)
+        tokenizer: Any = self.tokenizer
+        return (
+            tokenizer.for_copying(self._prefixed(text))[0] if self.backbone.copies else tokenizer(self._prefixed(text))
+        )
+
+    def spell(self, ids: Tensor, text: Tensor) -> Tensor:
+        tokenizer: Any = self.tokenizer
+        sources = self._prefixed(text) if self.backbone.copies else None
+        return tokenizer.detokenize(tf.RaggedTensor.from_tensor(ids), sources=sources)
+
+    def _prefixed(self, text: Tensor) -> Tensor:
+        return self.source_prefix + text if self.source_prefix else text
 
     def _prefill_and_start(self, inputs: Any, max_length: Tensor) -> tuple[Tensor, Any, Any]:
         tokenizer: Any = self.tokenizer
@@ -104,10 +120,14 @@ class Seq2Seq(Generator):
         ids = with_start(ids, tokenizer)
         source, mask = with_end(ids, tokenizer, needed_width(ids, self.seq_len))
         start = tf.fill([tf.shape(source)[0], 1], tokenizer.decoder_start_id)
-        inputs = {"encoder_token_ids": source, "encoder_padding_mask": mask, "decoder_token_ids": start}
+        inputs = source_inputs(source, mask, tokenizer) | {"decoder_token_ids": start}
         limits = tf.minimum(tf.cast(limits, tf.int32), self.backbone.config.max_length)
         prompts, options = tf.RaggedTensor.from_tensor(start), dataclasses.replace(options, max_new_tokens=limits)
         prefill = self._prefill_and_start if options.force_start else self.backbone.prefill
         hooks |= {"shares_context": True, "fixed_shapes": self.backbone.fixed_shapes}
         found = search(prefill, self.backbone.step, inputs, prompts, options, end_id=tokenizer.end_id, **hooks)
+        if spare := self.backbone.copies * (self.backbone.config.vocab_size - tokenizer.vocab_size):
+            written = found["token_ids"]  # copies count from the end of the backbone's vocabulary
+            copied = tf.where(written < tokenizer.vocab_size + spare, tokenizer.pad_id, written - spare)
+            found["token_ids"] = tf.where(written < tokenizer.vocab_size, written, copied)
         return found | {"is_cut": ids.row_lengths() >= self.seq_len}

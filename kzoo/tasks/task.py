@@ -53,6 +53,8 @@ class Task(Trainable):
             )
         if seq_len is not None and not 5 <= seq_len <= config.max_length:
             raise InputError(f"seq_len must be from 5 to the model's max_length, {config.max_length}, not {seq_len}.")
+        if tokenizer is not None:
+            backbone.suit(tokenizer)
         super().__init__(**kwargs)
         self.backbone, self.tokenizer = backbone, tokenizer
         self.seq_len = seq_len or min(DEFAULT_SEQ_LEN, config.max_length)
@@ -70,10 +72,13 @@ class Task(Trainable):
         raise NotImplementedError
 
     def score(self, batch: Batch, training: bool) -> tuple[Any, Terms, Terms]:
-        inputs, targets, weights = batch
+        inputs, targets, _ = batch
         if targets is None:
             raise InputError("A batch needs targets: it is (inputs, targets) or (inputs, targets, weights).")
-        logits = self._logits_for(inputs, targets, training)
+        return self._terms_for(self._logits_for(inputs, targets, training), batch, training)
+
+    def _terms_for(self, logits: Any, batch: Batch, training: bool) -> tuple[Any, Terms, Terms]:
+        _, targets, weights = batch
         if self.loss is not None:
             return logits, {"loss": compiled_loss_term(self, batch, logits, training)}, {}
         losses, metrics = self.loss_terms(targets, logits, weights)

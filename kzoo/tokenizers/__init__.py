@@ -7,5 +7,6 @@ from kzoo.tokenizers.sentence_piece import SentencePiece
 from kzoo.tokenizers.tokenizer import Tokenizer
 from kzoo.tokenizers.unigram import Unigram
 from kzoo.tokenizers.wordpiece import WordPiece
+from kzoo.tokenizers.words import Words
 
-__all__ = ["ByteLevelBPE", "Characters", "MarianPieces", "SentencePiece", "Tokenizer", "Unigram", "WordPiece"]
+__all__ = ["ByteLevelBPE", "Characters", "MarianPieces", "SentencePiece", "Tokenizer", "Unigram", "WordPiece", "Words"]

@@ -43,6 +43,7 @@ class Tokenizer(keras.layers.Layer):
     unknown_id: int | None = None
     mask_id: int | None = None
     prefix_space = False  # whether a text's first word is spelled with a space before it, like the others
+    copy_places = 0  # how far into a source `for_copying` numbers the words that the vocabulary lacks
     word_pattern = r"[\pL\pM]+"  # what `with_words` can make a token of
     _options: ClassVar[tuple[str, ...]] = ()  # attributes that are stored, unless they are None
 
@@ -105,6 +106,11 @@ class Tokenizer(keras.layers.Layer):
         """For each id, whether its token goes on with the word before it: bool [vocab_size]."""
         return np.array([not spelling[:1].isspace() for spelling in self.spellings()])
 
+    @property
+    def tidying(self) -> tuple[tuple[str, str], ...]:
+        """Patterns and their rewrites, for generated text once it is whole."""
+        return _TIDYING if self.conventions.tidies_spaces else ()
+
     def token_to_id(self, token: str) -> int:
         return self._vocabulary.id_of(token)
 
@@ -118,7 +124,7 @@ class Tokenizer(keras.layers.Layer):
     @_no_autograph
     def __call__(self, texts: Any, **kwargs: Any) -> Any:
         # Keras takes only tensors by position.
-        return super().__call__(texts if isinstance(texts, keras.KerasTensor) else _as_strings(texts), **kwargs)
+        return super().__call__(texts if isinstance(texts, keras.KerasTensor) else as_strings(texts), **kwargs)
 
     def call(self, texts: tf.Tensor) -> tf.RaggedTensor | tf.Tensor:
         """Strings [batch] to ragged int32 ids [batch, None], with no special tokens added. A scalar gives [None]."""
@@ -156,25 +162,35 @@ class Tokenizer(keras.layers.Layer):
         return text.removeprefix(" ") if self.prefix_space else text
 
     @_no_autograph
-    def detokenize(self, ids: tf.RaggedTensor, continuing: bool = False, with_special: bool = False) -> tf.Tensor:
+    def detokenize(
+        self, ids: tf.RaggedTensor, continuing: bool = False, with_special: bool = False, sources: Any = None
+    ) -> tf.Tensor:
         """Ids [batch, None] to valid UTF-8 [batch], in the graph, leaving out special tokens and ids out of range.
 
         Text that is `continuing` another keeps its first space. `with_special` spells special tokens out.
+        Given each row's source, in `sources` [batch], the ids of `for_copying` are its words.
         """
         spellings = map(self._spell, range(self.vocab_size)) if with_special else self.spellings()
         table, values = tf.constant([*spellings, b""]), tf.cast(ids.values, tf.int32)
         pieces = tf.gather(table, tf.where((values >= 0) & (values < self.vocab_size), values, self.vocab_size))
+        if sources is not None and self.copy_places:
+            pieces += self._copied(sources, ids.value_rowids(), values - self.vocab_size)
         texts = as_valid_utf8(tf.strings.unsorted_segment_join(pieces, ids.value_rowids(), ids.nrows()))
         texts = tf.strings.regex_replace(texts, "^ ", "") if self.prefix_space and not continuing else texts
-        for pattern, rewrite in _TIDYING if self.conventions.tidies_spaces else ():
+        for pattern, rewrite in self.tidying:
             texts = tf.strings.regex_replace(texts, pattern, rewrite)
         return texts
 
     @_no_autograph
     def locate(self, texts: Any) -> Located:
         """The `ids` of strings [batch], and the characters that each token `starts` and `ends` at, in the graph."""
-        texts = as_valid_utf8(tf.reshape(_as_strings(texts), [-1]))
+        texts = as_valid_utf8(tf.reshape(as_strings(texts), [-1]))
         return located(texts, self._pieces(texts))
+
+    def for_copying(self, sources: Any, *others: Any) -> list[tf.RaggedTensor]:
+        """The ids of sources [batch] and of their targets, in which a word that the vocabulary lacks and the row's
+        source has is `vocab_size` plus its first place there. Only `Words` lacks words."""
+        return [self(sources), *map(self.for_targets(), others)]
 
     def with_words(self, words: Sequence[Sequence[int]]) -> Self:
         """A copy with a further token for each of `words`, which are given as their present ids."""
@@ -183,8 +199,8 @@ class Tokenizer(keras.layers.Layer):
     @_no_autograph
     def pack(self, text: Any, pair: Any = None, *, seq_len: int | tf.Tensor) -> dict[str, tf.Tensor]:
         """An encoder's inputs, each [batch, seq_len], for texts or pairs of texts. A scalar gives [seq_len]."""
-        text = _as_strings(text)
-        pair_ids = None if pair is None else self._tokenize(tf.reshape(_as_strings(pair), [-1]))
+        text = as_strings(text)
+        pair_ids = None if pair is None else self._tokenize(tf.reshape(as_strings(pair), [-1]))
         packed = self.pack_ids(self._tokenize(tf.reshape(text, [-1])), pair_ids, seq_len=seq_len)
         return {key: value[0] for key, value in packed.items()} if text.shape.rank == 0 else packed
 
@@ -254,6 +270,10 @@ class Tokenizer(keras.layers.Layer):
     def _pieces(self, texts: tf.Tensor) -> Pieces:
         self._no_offsets()
 
+    def _copied(self, sources: tf.Tensor, rows: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+        """The spelling of the token at each of `places` in its row's source; nothing where there is none."""
+        raise NotImplementedError
+
     def _no_offsets(self) -> NoReturn:
         raise InputError(f"A {type(self).__name__} tokenizer cannot tell where its tokens stand in a text.")
 
@@ -268,10 +288,10 @@ class Tokenizer(keras.layers.Layer):
     def _encode_batch(self) -> Callable[[list[str | bytes]], list[list[int]]]:
         # In a closure, since a tf.function that is an attribute would be written into every SavedModel.
         tokenize = tf.function(self._tokenize, input_signature=[tf.TensorSpec([None], tf.string)], autograph=False)
-        return lambda texts: tokenize(_as_strings(texts)).to_list()
+        return lambda texts: tokenize(as_strings(texts)).to_list()
 
 
-def _as_strings(texts: Any) -> tf.Tensor:
+def as_strings(texts: Any) -> tf.Tensor:
     """A string tensor of shape [], [batch] or [batch, 1], which is how Keras often holds a column."""
     if not tf.is_tensor(texts):
         rows = texts[:, 0] if isinstance(texts, np.ndarray) and texts.shape[1:] == (1,) else texts

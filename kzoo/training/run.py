@@ -1,6 +1,7 @@
 """Where a model stands in its training."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,7 @@ class Run:
     steps_per_epoch: int | None = None
     latest: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # the last train step's [sum, count]s
     totals: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # the same, since metrics were reset
+    carried: dict[str, Any] = dataclasses.field(default_factory=dict)  # see `carrying`; under "train" and "test"
 
     @property
     def step_in_epoch(self) -> int:

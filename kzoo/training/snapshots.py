@@ -14,6 +14,7 @@ from kzoo.training.weights import get_arrays, named_weights, set_arrays
 
 log = logging.getLogger("kzoo")
 
+_CARRIED = "carried.safetensors"
 _KERAS_CALLBACK_STATE = ("best", "best_epoch", "stopped_epoch", "wait", "cooldown_counter")
 
 
@@ -30,6 +31,8 @@ def take_snapshot(model: Any, callbacks: list[keras.callbacks.Callback]) -> Fold
         "callbacks": {name: _state_of(callback) for name, callback in _by_name(callbacks).items()},
     }
     arrays = {WEIGHTS: get_arrays(named_weights(model)), OPTIMIZER: get_arrays(_optimizer_variables(model))}
+    if "train" in model.run.carried:
+        arrays[_CARRIED] = {"rows": model.run.carried["train"]}
     for name, callback in _by_name(callbacks).items():
         if weights := getattr(callback, _weights_attribute(callback), None):
             arrays[f"{name}.safetensors"] = {str(index): weight for index, weight in enumerate(weights)}
@@ -59,6 +62,7 @@ def restore_model(model: Any, snapshot: Folder, path: str) -> None:
         log.info("Precision: %s (as the run began)", saved["precision"])
         model.use_precision(saved["precision"])
     model.run.step, model.run.start = saved["step"], saved["start"]
+    model.run.carried = {"train": np.array(snapshot.arrays[_CARRIED]["rows"])} if _CARRIED in snapshot.arrays else {}
 
 
 def restore_callbacks(callbacks: list[keras.callbacks.Callback], snapshot: Folder) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from kzoo.training.carrying import in_whole_batch, with_carried
 from kzoo.training.keras_internals import gradients_already_reduced
 from kzoo.training.terms import Tensor, Terms
 
@@ -58,19 +59,22 @@ class Step:
             return function
         return tf.function(function, jit_compile=xla, autograph=False, reduce_retracing=True)
 
-    def _train(self, batch: Batch, key: Tensor, rate_factor: Tensor | None) -> Terms:
+    def _train(self, batch: Batch, key: Tensor, rate_factor: Tensor | None, carried: Tensor | None) -> Terms:
         """`key` is [seed, step]."""
         optimizer = self._model.optimizer
         with self._strategy.scope(), _rate_times(optimizer, rate_factor), gradients_already_reduced(optimizer):
-            return self._first(self._strategy.run(self._train_replica, (batch, key)))
+            return self._first(self._strategy.run(self._train_replica, (batch, key, carried)))
 
-    def _test(self, batch: Batch) -> Terms:
+    def _test(self, batch: Batch, carried: Tensor | None) -> Terms:
+        def terms_of(part: Batch, _: Tensor) -> Terms:
+            return in_whole_batch(self._terms(with_carried(part, carried)), part, carried)
+
         def replica(batch: Batch) -> Terms:
-            return self._all_reduce(self._sum_over_micro_batches(lambda part, _: self._terms(part), batch))
+            return self._all_reduce(self._sum_over_micro_batches(terms_of, batch))
 
         return self._first(self._strategy.run(replica, (batch,)))
 
-    def _train_replica(self, batch: Batch, key: Tensor) -> Terms:
+    def _train_replica(self, batch: Batch, key: Tensor, carried: Tensor | None) -> Terms:
         counts = None
         if not self._alone or self._options.accumulate > 1:
             counts = self._all_reduce(self._sum_over_micro_batches(lambda part, _: self._counts(part), batch))
@@ -78,7 +82,9 @@ class Step:
         key = tf.random.fold_in(key, replica, alg="philox")
 
         def gradients_of(part: Batch, index: Tensor) -> Any:
-            return self._gradients(part, tf.random.fold_in(key, tf.cast(index, key.dtype), alg="philox"), counts)
+            own_key = tf.random.fold_in(key, tf.cast(index, key.dtype), alg="philox")
+            gradients, terms = self._gradients(with_carried(part, carried), own_key, counts)
+            return gradients, in_whole_batch(terms, part, carried)
 
         gradients, terms = self._all_reduce(self._sum_over_micro_batches(gradients_of, batch))
         self._update(gradients)

@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from kzoo.errors import InputError
+from kzoo.training.carrying import CARRIED, rows_in_order
 from kzoo.training.feeding import for_scoring
 from kzoo.training.fitting import fitting
 from kzoo.training.keras_internals import NoSymbolicBuild
@@ -19,7 +20,7 @@ from kzoo.training.run import Run, means
 from kzoo.training.schedules import Schedule
 from kzoo.training.step import Batch, Step, StepOptions
 from kzoo.training.terms import Terms
-from kzoo.training.weights import named_layers
+from kzoo.training.weights import kzoo_layers, named_layers
 
 log = logging.getLogger("kzoo")
 
@@ -34,6 +35,11 @@ class Trainable(NoSymbolicBuild, keras.Model):
 
     train_function: Callable | None
     test_function: Callable | None
+
+    @property
+    def carried_size(self) -> int:
+        """The width of the state that a row hands on to the next batch: see `kzoo.training.carrying`."""
+        return 0
 
     def __init__(self, inputs: Any = None, outputs: Any = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -131,8 +137,7 @@ class Trainable(NoSymbolicBuild, keras.Model):
     def _mixed_layers(self) -> list[keras.layers.Layer]:
         """The layers that follow the precision: kzoo's own and, if one was asked for, most of the user's."""
         layers = list(named_layers(self).values())
-        is_kzoos = [x for x in layers if type(x).__module__.startswith("kzoo.") and not isinstance(x, Trainable)]
-        mixed = {id(part) for layer in is_kzoos for part in named_layers(layer).values()} | {id(self)}
+        mixed = {id(layer) for layer in (self, *kzoo_layers(self, but=Trainable))}
         if not self.precision_is_auto:
             outputs = getattr(self, "output_names", ())
             mixed |= {id(x) for x in layers if x.name not in outputs and not is_pinned(x)}
@@ -171,7 +176,7 @@ class Trainable(NoSymbolicBuild, keras.Model):
                 batch = keras.utils.unpack_x_y_sample_weight(data)
                 step = step or self._make_step(batch, getattr(iterator, "element_spec", None), training)
                 try:
-                    self.run.record(self._take_step(step, batch) if training else step.test(batch), training)
+                    self.run.record(self._take_step(step, batch, training), training)
                 except tf.errors.ResourceExhaustedError as error:
                     raise MemoryError(
                         f"Memory ran out at step {self.run.step + 1}. Try --accumulate={2 * self.accumulate}, or "
@@ -181,9 +186,24 @@ class Trainable(NoSymbolicBuild, keras.Model):
 
         return execute
 
-    def _take_step(self, step: Step, batch: Batch) -> Terms:
-        factor = self.schedule and tf.constant(self.run.rate_factor(self.schedule))
-        return step.train(batch, tf.constant([self.seed, self.run.step], tf.int64), factor)
+    def _take_step(self, step: Step, batch: Batch, training: bool) -> Terms:
+        mode = "train" if training else "test"
+        carried = self._carried_into(batch, mode)
+        if training:
+            factor = self.schedule and tf.constant(self.run.rate_factor(self.schedule))
+            terms = step.train(batch, tf.constant([self.seed, self.run.step], tf.int64), factor, carried)
+        else:
+            terms = step.test(batch, carried)
+        if carried is not None:
+            self.run.carried[mode] = terms.pop(CARRIED)[0].numpy()
+        return terms
+
+    def _carried_into(self, batch: Batch, mode: str) -> tf.Tensor | None:
+        rows = self.carried_size and rows_in_order(self.distribute_strategy.experimental_local_results(batch)[0][0])
+        if not rows:
+            return None
+        last = self.run.carried.get(mode)
+        return tf.constant(last) if last is not None and len(last) == rows else tf.zeros([rows, self.carried_size])
 
     def _make_step(self, batch: Batch, spec: Any, training: bool) -> Step:
         with self.distribute_strategy.scope():
@@ -219,7 +239,11 @@ class Trainable(NoSymbolicBuild, keras.Model):
                 layer.recompute = self.recompute
         with precision_of(self._mixed_layers(), self.precision):
             predictions, losses, metrics = self.score(batch, training)
-        return predictions, losses, {} if self.has_keras_metrics else metrics
+        return (
+            predictions,
+            losses,
+            {name: x for name, x in metrics.items() if name == CARRIED or not self.has_keras_metrics},
+        )
 
     @property
     def has_keras_metrics(self) -> bool:

@@ -42,6 +42,12 @@ def named_layers(model: keras.layers.Layer) -> dict[str, keras.layers.Layer]:
     return layers
 
 
+def kzoo_layers(model: keras.layers.Layer, but: type | tuple[type, ...] = ()) -> list[keras.layers.Layer]:
+    """kzoo's own layers, `but` for some kinds, and those of Keras that they are made of."""
+    own = [x for x in named_layers(model).values() if type(x).__module__.startswith("kzoo.") and not isinstance(x, but)]
+    return list({id(part): part for layer in own for part in named_layers(layer).values()}.values())
+
+
 def named_weights(model: keras.layers.Layer) -> dict[str, keras.Variable]:
     weights: dict[str, keras.Variable] = {}
     seen: set[int] = set()

@@ -89,6 +89,10 @@ def parallel_columns() -> list[Flag]:
     ]
 
 
+def turns() -> Flag:
+    return whole("turns", "In dialogues, how many turns make a reply's source. By default, the model's, or 1.")
+
+
 def decoding() -> list[Flag]:
     """Fields of `kzoo.decoding.Options`, for a model that writes. What is not given is as the model has it."""
     return [
@@ -129,7 +133,7 @@ def precision(default: str) -> Flag:
 
 def new_model(presets: str, tokenizers: str) -> list[Flag]:
     return [
-        text("preset", f"The architecture and size: {presets}."),
+        text("preset", f"The architecture and size: {presets}. A recurrent one has defaults of its own."),
         text("tokenizer", tokenizers),
         whole("vocab_size", "The size of a learned vocabulary. By default, the preset's."),
     ]
@@ -138,8 +142,8 @@ def new_model(presets: str, tokenizers: str) -> list[Flag]:
 def new_encoder() -> list[Flag]:
     return [
         *new_model(
-            "modern-tiny to -large, bert-tiny to -large. Default: modern-mini",
-            "wordpiece, to learn a vocabulary (the default); or a model folder, a hub name or a vocab.txt to reuse.",
+            "modern-tiny to -large, bert-tiny to -large; recurrent: bilstm-attention, han, esim. Default: modern-mini",
+            "wordpiece (the default) or words, to learn one; or a model folder, a hub name or a vocab.txt to reuse.",
         ),
         switch("cased", "Keep case and accents, in a learned vocabulary or a vocab.txt."),
     ]
@@ -149,7 +153,7 @@ def new_generator(presets: str) -> list[Flag]:
     return [
         *new_model(
             presets,
-            "bpe (the default), sentencepiece or characters, to learn one; or a model folder or a hub name to reuse.",
+            "bpe (the default), sentencepiece, characters or words, to learn one; or a model folder or a hub name.",
         ),
         model("What to go on from, instead of a --preset"),
     ]
@@ -203,6 +207,7 @@ def classifying() -> list[Flag]:
             "Predict labels, a number, a tag for each word, or a span.",
             "classify",
         ),
+        choice("pooling", "backbone attention", "The backbone's own (the default), or attention from a learned query."),
         text("class_weights", "balanced, or a list such as spam=5,ham=1."),
         whole(
             "windows", "Read a long text in up to this many windows of --seq_len. Default: 1, or 16 to tag or answer."

@@ -32,7 +32,7 @@ def run(options: Options) -> None:
     strategy = setup.strategy_for(options)
     head = head_for(options)
     options.windows = options.windows or head.windows
-    origin = origin_of(options, encoders(head.task, options, head.seq_len), dropout=_DROPOUT)
+    origin = origin_of(options, encoders(head.task, options, head.seq_len), least_dropout=_DROPOUT)
     rows = setup.batch_size(options, origin.seq_len, strategy)
     folder.check_early(options)
     require_fit(origin, options, rows, strategy)
@@ -50,7 +50,10 @@ def run(options: Options) -> None:
         "train_weights": options.train_weights,
         "batch_size": rows,
         "several_seeds": options.seeds > 1,
-        **{name: getattr(options, name, None) for name in ("class_weights", "windows", "layer_decay", "freeze")},
+        **{
+            name: getattr(options, name, None)
+            for name in ("class_weights", "pooling", "windows", "layer_decay", "freeze")
+        },
         **origin.settings(),
         **training.optimizer_settings(options),
     }

@@ -37,6 +37,7 @@ def _on_rows(model: Any, options: Options) -> dict[str, Any]:
 
 def _translator(model: Any, options: Options) -> dict[str, Any]:
     options.source_column = options.source_column or options.text_column
+    options.turns = options.turns or model.turns
     pairs = list(ParallelText(options.data, options.reference, setup.read_options(options)))
     sources, references = map(list, zip(*pairs, strict=True))
     settings = {"batch_size": options.batch_size, "precision": options.precision}
@@ -60,7 +61,11 @@ def _on_raw_text(model: Any, options: Options) -> dict[str, Any]:
         batch_size=min(options.batch_size, max(1 + getattr(model, "next_sentence", 0), _MOST_TOKENS // model.seq_len)),
         training=False,
         cache_dir=options.cache_dir,
-        **({} if is_causal else {"next_sentence": model.next_sentence and not model.backbone.config.published}),
+        **(
+            {"in_order": bool(model.carried_size)}
+            if is_causal
+            else {"next_sentence": model.next_sentence and not model.backbone.config.published}
+        ),
     )
     model.compile(precision=options.precision)
     return score_tokens(model, batches, batches.facts.get("bytes_per_token"))

@@ -38,8 +38,9 @@ class Head:
         return {}, saved.get("kind") == self.task.kind
 
     def batches(self, train: Any, tokenizer: Any, settings: dict[str, Any], **shared: Any) -> Any:
-        if self.options.class_weights:
-            raise InputError(f"--class_weights is for --task=classify, not {self.options.task}.")
+        for name in ("class_weights", "pooling"):
+            if getattr(self.options, name):
+                raise InputError(f"--{name} is for --task=classify, not {self.options.task}.")
         return getattr(kzoo.data, self.task.data_function)(train, tokenizer, **settings, **shared)
 
 
@@ -60,7 +61,11 @@ class _Classifying(Head):
 
     def settings(self, train: Any, saved: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         own = {"labels": train.labels or None, "multi_label": train.target == "labels"}
+        own["pooling"] = (
+            self.options.pooling or (saved.get("kind") == self.task.kind and saved.get("pooling")) or "backbone"
+        )
         is_alike = saved.get("kind") == self.task.kind and saved["multi_label"] == own["multi_label"]
+        is_alike = is_alike and saved.get("pooling", "backbone") == own["pooling"]
         if is_alike and sorted(saved["labels"] or []) == train.labels:
             return own | {name: saved.get(name) for name in ("labels", "target_mean", "target_std")}, True
         return own, False

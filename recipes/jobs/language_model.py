@@ -28,12 +28,13 @@ def run(options: Options) -> None:
     ) is None:
         return
     origin, tokenizer = text.origin, text.tokenizer
-    data = kzoo.data.causal_lm(text.train, tokenizer, weights=text.weights, seed=options.seed, **text.shape)
-    held_out = kzoo.data.causal_lm(text.valid, tokenizer, training=False, **text.shape)
-    bytes_per_token = held_out.facts["bytes_per_token"]
     own: dict[str, Any] = {"seq_len": origin.seq_len, "decoding": origin.saved.get("decoding")}
     with text.strategy.scope():
         model: Any = origin.make_task(lambda x: CausalLM(x, tokenizer, **own), options.seed, keep_head=True)
+    shape = text.shape | {"in_order": bool(model.carried_size)}
+    data = kzoo.data.causal_lm(text.train, tokenizer, weights=text.weights, seed=options.seed, **shape)
+    held_out = kzoo.data.causal_lm(text.valid, tokenizer, training=False, **shape)
+    bytes_per_token = held_out.facts["bytes_per_token"]
     prompt = _opening(held_out, tokenizer) if options.prompt is None else options.prompt
 
     def sample() -> str:

@@ -10,6 +10,8 @@ from kzoo.data.classification import encode_targets
 from kzoo.io import Examples, Questions, Tagged
 from kzoo.tasks import Classifier, SpanAnswerer, Tagger, Task
 
+_ROUGES = ("rouge1", "rouge2", "rougeL")
+
 
 def score_tokens(model: Task, batches: tf.data.Dataset, bytes_per_token: float | None = None) -> dict[str, Any]:
     scores = model.evaluate(batches, verbose=0, return_dict=True)
@@ -19,11 +21,14 @@ def score_tokens(model: Task, batches: tf.data.Dataset, bytes_per_token: float |
 
 
 def score_translations(translations: list[str], references: list[str]) -> dict[str, Any]:
-    """Cased sacreBLEU and chrF, with their default settings."""
+    """Cased sacreBLEU and chrF, and the mean F1 of ROUGE, all with their default settings."""
+    from rouge_score.rouge_scorer import RougeScorer
     from sacrebleu.metrics import BLEU, CHRF
 
     metrics = {"bleu": BLEU(force=True), "chrf": CHRF()}  # force only silences a remark on tokenized text
     scores = {name: float(metric.corpus_score(translations, [references]).score) for name, metric in metrics.items()}
+    rouges = list(map(RougeScorer(_ROUGES).score, references, translations))
+    scores |= {name: 100 * float(np.mean([row[name].fmeasure for row in rouges])) for name in _ROUGES}
     signatures = {"signature": metrics["bleu"].get_signature(), "chrf_signature": metrics["chrf"].get_signature()}
     return scores | {name: str(signature) for name, signature in signatures.items()} | {"rows": len(references)}
 

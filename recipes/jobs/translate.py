@@ -42,6 +42,8 @@ def run(options: Options) -> None:
         print(f"{sum(cache.tokens for cache in pairs.train):,} tokens are ready")
         return
 
+    if pairs.turns and not any(flag.startswith("--max_ratio") for flag in options.typed):
+        options.max_ratio = 0.0  # a reply's length does not follow from what it answers
     chosen = {
         "max_ratio": options.max_ratio,
         "weights": setup.train_weights(options),
@@ -65,10 +67,11 @@ def run(options: Options) -> None:
         **origin.settings(),
         **training.optimizer_settings(options),
     }
-    decoding = origin.saved.get("decoding", _DECODING)
+    decoding = origin.saved.get("decoding", origin.config.training_defaults().get("decoding", _DECODING))
     if origin.config.published and not decoding.get("temperature"):
         decoding = {"beams": _DECODING["beams"]} | decoding
     own = {"seq_len": origin.seq_len, "decoding": decoding, "source_prefix": options.source_prefix}
+    own["turns"] = pairs.turns or 1
     with strategy.scope():
         model = origin.make_task(lambda x: Seq2Seq(x, pairs.tokenizer, **own), options.seed, keep_head=True)
 
@@ -91,7 +94,8 @@ def run(options: Options) -> None:
         checkpoint = training.fit(model, data, options, path, budget, validation, averaging, caption=_CAPTION)
         results, examples = _keep_the_best(model, checkpoint, averaging, pairs.valid, options)
         report = (
-            f"Validation: BLEU {results['bleu']:.2f}, chrF {results['chrf']:.2f}, loss {results['loss']:.3f}, on "
+            f"Validation: BLEU {results['bleu']:.2f}, chrF {results['chrf']:.2f}, ROUGE-L {results['rougeL']:.2f}, "
+            f"loss {results['loss']:.3f}, perplexity {results['perplexity']:,.2f}, on "
             f"{results['rows']:,} pairs, with {results['weights']}\nsacreBLEU: {results['signature']}\n\n"
         )
         training.publish(model, options, path, results, report + "\n\n".join(examples))

@@ -31,7 +31,9 @@ from recipes.runs.setup import at_most_one, digest
 
 log = logging.getLogger("kzoo")
 
-_LEARNERS: dict[str, Any] = {kind.kind: kind for kind in (WordPiece, ByteLevelBPE, SentencePiece, Characters)}
+_LEARNERS: dict[str, Any] = {
+    kind.kind: kind for kind in (WordPiece, ByteLevelBPE, SentencePiece, Characters, kzoo.tokenizers.Words)
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,12 +47,13 @@ class Family:
 
 
 def encoders(task: type[Task], options: Options, seq_len: int = DEFAULT_SEQ_LEN) -> Family:
-    return Family(task, "modern-mini", {"wordpiece": {"lowercase": not getattr(options, "cased", False)}}, seq_len)
+    settings = {"lowercase": not getattr(options, "cased", False)}
+    return Family(task, "modern-mini", {"wordpiece": settings, "words": settings}, seq_len)
 
 
 def generators(task: type[Task], default_preset: str, prefix_space: bool) -> Family:
     settings = {"prefix_space": prefix_space}
-    return Family(task, default_preset, {"bpe": settings, "sentencepiece": settings, "characters": {}})
+    return Family(task, default_preset, {"bpe": settings, "sentencepiece": settings, "characters": {}, "words": {}})
 
 
 @dataclasses.dataclass
@@ -104,23 +107,43 @@ class Origin:
         return task
 
 
-def origin_of(options: Options, family: Family, **defaults: Any) -> Origin:
-    """Checks the model's flags, and builds nothing. `defaults` are config fields that those flags override."""
+def origin_of(options: Options, family: Family, least_dropout: float = 0.0, **defaults: Any) -> Origin:
+    """Checks the model's flags, and builds nothing. Flags that were not given get the architecture's own defaults.
+
+    `defaults` are config fields that the flags override.
+    """
     overrides = dict(defaults)
-    if options.dropout is not None:
-        overrides |= {"dropout": options.dropout, "attention_dropout": options.dropout}
     for setting in options.set:
         key, equals, value = setting.partition("=")
         if not equals:
             raise InputError(f"--set takes key=value, as in --set=layers=6, not {setting!r}.")
         overrides[key.strip()] = value.strip()
     origin = (_saved_origin if getattr(options, "model", None) else _new_origin)(options, family, overrides)
+    given = {setting.partition("=")[0].strip() for setting in options.set}
+    if options.dropout is not None:
+        rates = [name for name in vars(origin.config) if name.endswith("dropout") and name not in given]
+        origin.config = origin.config.replace(**dict.fromkeys(rates, options.dropout))
+    elif "dropout" not in given:
+        origin.config = origin.config.replace(dropout=max(origin.config.dropout, least_dropout))
+    _take_defaults(options, origin)
     if origin.seq_len > origin.config.max_length:
         log.info("Raising the model's max_length from %d to %d", origin.config.max_length, origin.seq_len)
         origin.config = origin.config.replace(max_length=origin.seq_len)
     if settings := origin.config.unexportable():
         log.warning("With %s, this model cannot be exported to Hugging Face.", " and ".join(settings))
     return origin
+
+
+def _take_defaults(options: Options, origin: Origin) -> None:
+    typed = {flag.lstrip("-").partition("=")[0] for flag in options.typed}
+    for rivals in ({"steps", "epochs", "minutes"}, {"batch_size", "batch_tokens"}):
+        typed |= rivals if typed & rivals else set()
+    defaults = origin.config.training_defaults()
+    if origin.stored:
+        defaults |= {"tokenizer": None, "seq_len": origin.seq_len}
+    defaults |= {"turns": origin.saved["turns"]} if "turns" in origin.saved else {}
+    vars(options).update({name: x for name, x in defaults.items() if name not in typed and hasattr(options, name)})
+    origin.seq_len = options.seq_len or origin.seq_len
 
 
 def _saved_origin(options: Options, family: Family, overrides: dict[str, Any]) -> Origin:
@@ -176,7 +199,8 @@ def learn_tokenizer(
     if fingerprint and tf.io.gfile.exists(os.path.join(folder, name)):
         tokenizer = _LEARNERS[kind].from_config(json.loads(read_file(os.path.join(folder, name))))
     else:
-        log.info("Learning a vocabulary of %s", "characters" if kind == "characters" else f"{size:,} pieces")
+        what = {"characters": "characters", "words": f"up to {size:,} words"}.get(kind, f"{size:,} pieces")
+        log.info("Learning a vocabulary of %s", what)
         tokenizer = _LEARNERS[kind].train(texts, size, **settings)
         if fingerprint:
             make_folder(folder)
@@ -186,13 +210,12 @@ def learn_tokenizer(
 
 
 def require_fit(origin: Origin, options: Options, rows: int, strategy: tf.distribute.Strategy) -> None:
-    """A floor on what a step needs: weights, gradients and optimizer state, then the attention of one micro-batch."""
+    """A floor on what a step needs: weights, gradients and optimizer state, then the activations of one micro-batch."""
     config, count = origin.config, origin.config.parameter_count()
     require_memory(12 * count, f"Training {count:,} parameters", "Choose a smaller --preset, or smaller settings.")
     if not tf.config.get_visible_devices("GPU") and not options.tpu:
-        per_row = 4 * origin.seq_len * (config.heads * origin.seq_len + config.inner_width + 4 * config.width)
         needed = (
-            per_row * rows / options.accumulate / worker_count(strategy) * (1 if options.recompute else config.layers)
+            config.row_bytes(origin.seq_len, options.recompute) * rows / options.accumulate / worker_count(strategy)
         )
         advice = "Try --accumulate or --recompute, or a smaller --batch_size or --seq_len."
         require_memory(needed, f"A step of {rows} rows of {origin.seq_len:,} tokens", advice)

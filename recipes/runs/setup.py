@@ -42,7 +42,7 @@ def at_most_one(options: Options, *names: str) -> None:
 
 def read_options(options: Options) -> ReadOptions:
     names = [field.name for field in dataclasses.fields(ReadOptions)]
-    return ReadOptions(**{name: value for name, value in vars(options).items() if name in names})
+    return ReadOptions(**{name: value for name, value in vars(options).items() if name in names and value is not None})
 
 
 def decoding_options(options: Options, model: Any) -> dict[str, Any]:

@@ -83,6 +83,7 @@ def _family(model: Any) -> Family:
             if k not in harmless and back[k] != x
         ]
     lost += [f"windows={model.windows}"] if model.kind == "classifier" and model.windows > 1 else []
+    lost += ["pooling=attention"] if model.kind == "classifier" and model.pooler is not None else []
     if lost or not family:
         raise InputError(f"Transformers has no exact counterpart of {', '.join(lost)}, so nothing was written.")
     return family

@@ -6,9 +6,8 @@ import tensorflow as tf
 from keras import ops
 
 from kzoo.layers.dropout import Dropout
+from kzoo.layers.masks import HIDDEN
 from kzoo.layers.part import Part, Tensor, register
-
-_HIDDEN = -1e30  # finite, so that a query that sees nothing gives no NaN
 
 
 @register
@@ -57,7 +56,7 @@ class DotProductAttention(Part):
         sees_any = 1.0
         if attention_mask is not None:
             visible = ops.expand_dims(ops.cast(attention_mask, "bool"), -3)
-            scores += ops.where(visible, 0.0, _HIDDEN)
+            scores += ops.where(visible, 0.0, HIDDEN)
             sees_any = ops.cast(ops.any(visible, axis=-1, keepdims=True), "float32")
         weights = tf.nn.softmax(scores)
         mixed = _grouped_product(self.drop(ops.cast(weights, value.dtype), training=training), value)  # [B, H, T, E]

@@ -1,0 +1,95 @@
+"""Dialogues, as pairs of some turns and the turn that answers them."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
+
+from kzoo.io.cells import as_text
+from kzoo.io.files import File
+from kzoo.io.lines import look_ahead, read_lines
+from kzoo.io.names import DIALOGUES, plain
+from kzoo.io.opening import format_of
+from kzoo.io.options import ReadOptions
+from kzoo.io.table import Table
+
+END_OF_TURN = "__eou__"
+_TEXT_KEYS, _ROLE_KEYS = ("content", "text", "value", "utterance"), ("role", "from", "speaker")
+_ANSWERING_ROLES = {"assistant", "gpt", "bot"}
+
+
+class Turns(str):
+    """A source made of turns. It knows its whole `dialogue`, which must stay on one side of a split."""
+
+    dialogue: str
+
+    @classmethod
+    def of(cls, turns: list[str], dialogue: str) -> Self:
+        source = cls("\n".join(turns))
+        source.dialogue = dialogue
+        return source
+
+
+class Dialogue(NamedTuple):
+    place: str
+    turns: list[Any]  # strings, or objects with a text and perhaps a role
+    fault: str | None = None
+
+    def pairs(self, most: int) -> list[tuple[Turns, str]]:
+        """Each turn is a target after the `most` before it; where one role is an assistant's, its turns alone."""
+        turns = [(role, text) for role, text in map(_role_and_text, self.turns) if text and role != "system"]
+        texts, roles = [text for _, text in turns], [role for role, _ in turns]
+        answering, whole = _ANSWERING_ROLES.intersection(roles) or set(roles), "\n".join(texts)
+        places = (at for at in range(1, len(texts)) if roles[at] in answering)
+        return [(Turns.of(texts[max(0, at - most) : at], whole), texts[at]) for at in places]
+
+
+def dialogue_lines(file: File, options: ReadOptions) -> Iterator[Dialogue] | None:
+    """For a file with a dialogue on each line: turns that end in `__eou__`, or a JSON array of turns."""
+    if format_of(file) not in ("text", "json"):
+        return None
+    start, lines = look_ahead(read_lines(file, options))
+    first = next((line.strip() for line in start if line.strip()), "")
+    places = ((f"{file.path}, line {number}", line) for number, line in enumerate(lines, 1) if line.strip())
+    if format_of(file) == "text" and END_OF_TURN in first and not first.startswith(("{", "[")):
+        return (Dialogue(place, line.split(END_OF_TURN)) for place, line in places)
+    if (turns := _json_array(first)) and all(isinstance(turn, str) or _is_turn_object(turn) for turn in turns):
+        parsed = ((place, _json_array(line)) for place, line in places)
+        return (Dialogue(place, turns or [], "not a JSON array" if turns is None else None) for place, turns in parsed)
+    return None
+
+
+def dialogue_column(table: Table) -> int | None:
+    """The column whose cells are lists of turns."""
+    lists = [at for at in range(len(table.columns)) if table.holds_lists(at)]
+    named = [at for at in lists if plain(table.columns[at]) in DIALOGUES]
+    return named[0] if named else lists[0] if len(table.columns) == len(lists) == 1 else None
+
+
+def dialogues_in(table: Table, column: int) -> Iterator[Dialogue]:
+    for row in table.rows:
+        if isinstance(turns := row.cells[column], list):
+            yield Dialogue(table.place(row), turns, row.fault)
+        elif not row.is_blank:
+            yield Dialogue(table.place(row), [], row.fault or "no list of turns")
+
+
+def _json_array(line: str) -> list[Any] | None:
+    try:
+        value = json.loads(line, strict=False) if line.lstrip().startswith("[") else None
+    except (ValueError, RecursionError):
+        return None
+    return value
+
+
+def _is_turn_object(turn: Any) -> bool:
+    """A row of a table may have a text too, but it has no role, or more than these."""
+    return isinstance(turn, dict) and len(turn) == 2 and all(turn.keys() & keys for keys in (_TEXT_KEYS, _ROLE_KEYS))
+
+
+def _role_and_text(turn: Any) -> tuple[str, str]:
+    """A turn is kept to one line, since a line break marks its end."""
+    fields = turn if isinstance(turn, dict) else {"text": turn}
+    role, text = (
+        next((as_text(fields[key]) for key in keys if key in fields), "") for keys in (_ROLE_KEYS, _TEXT_KEYS)
+    )
+    return role.casefold(), text.replace("\n", " ")
