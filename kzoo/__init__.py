@@ -3,6 +3,7 @@
 from kzoo import analysis, data, decoding, formats, io, layers, models, serving, tasks, tokenizers, training
 from kzoo.errors import InputError
 from kzoo.formats import load, save
+from kzoo.formats.embeddings import start_embeddings
 from kzoo.runtime import tune_process
 from kzoo.serving import export
 from kzoo.tasks.new_words import add_words
@@ -23,6 +24,7 @@ __all__ = [
     "models",
     "save",
     "serving",
+    "start_embeddings",
     "tasks",
     "tokenizers",
     "training",

@@ -19,7 +19,9 @@ def main(argv: Sequence[str]) -> int:
         flags.text("pair", "An encoder's second text, or a translator's target. By default it writes its own."),
         flags.text("output", "The page.", "report.html"),
         flags.text("arrays", "Also write the numbers to this .npz file."),
-        flags.whole("max_tokens", "A longer text is cut here.", 128, least=5),
+        flags.whole(
+            "max_tokens", "A longer text is cut here. Default: 128, or a recurrent model's --seq_len.", least=5
+        ),
         flags.whole("probes", "More make attribution slower and more exact; 0 leaves it out.", 2, least=0),
         flags.text("label", "The class whose causes are shown. By default, the predicted one."),
         flags.whole("gradient_steps", "More make integrated gradients slower and more exact.", 32, least=3),

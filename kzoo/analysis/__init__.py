@@ -10,6 +10,7 @@ from kzoo.analysis.ranking import head_importance, rank_heads
 from kzoo.analysis.report import Report, explain
 from kzoo.analysis.roles import HeadRole, head_roles
 from kzoo.analysis.survey import Survey, survey_corpus
+from kzoo.analysis.views import View
 from kzoo.models.heads import Head
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Influence",
     "Report",
     "Survey",
+    "View",
     "alternative_attention",
     "attention_maps",
     "effective_attention",

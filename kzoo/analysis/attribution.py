@@ -6,7 +6,15 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from kzoo.analysis.reading import Reading, hidden_states, in_float32, intermediates, read, with_embeddings
+from kzoo.analysis.reading import (
+    Reading,
+    hidden_states,
+    in_float32,
+    intermediates,
+    read,
+    require_heads,
+    with_embeddings,
+)
 from kzoo.errors import InputError
 from kzoo.layers.part import Tensor
 from kzoo.tasks import Task
@@ -48,7 +56,9 @@ def hidden_attribution(
         probes: estimates each norm from this many random directions. None gives the exact value, which takes as many
             as the model is wide. Each costs about one forward pass for each token.
     """
-    return attribute(model, read(model, text, pair), probes, seed)
+    reading = read(model, text, pair)
+    require_heads(model, "Hidden token attribution")
+    return attribute(model, reading, probes, seed)
 
 
 def attribute(model: Task, reading: Reading, probes: int | None, seed: int = 0) -> dict[str, Attribution]:

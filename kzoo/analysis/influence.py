@@ -75,23 +75,30 @@ def integrate(model: Any, reading: Reading, label: str | None, steps: int) -> In
         for row in (blank, ids)
     )
 
-    def outputs_at(shares: np.ndarray, tape: tf.GradientTape | None = None) -> tuple[Tensor, Tensor]:
-        x = tf.constant(start + shares[:, None, None] * (end - start), tf.float32)
-        if tape:
-            tape.watch(x)
-        with in_float32(model):
-            return x, model(with_embeddings(reading, {stack: x}))
+    def points(shares: np.ndarray) -> Tensor:
+        return tf.constant(start + shares[:, None, None] * (end - start), tf.float32)
 
-    ends = outputs_at(np.array([0.0, 1.0]))[1]
+    def outputs_at(x: Tensor) -> Tensor:
+        with in_float32(model):
+            return model(with_embeddings(reading, {stack: x}))
+
+    def with_gradient(x: Tensor) -> tuple[Tensor, Tensor]:
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(x)
+            measured = measure(outputs_at(x))
+        return measured, tape.gradient(measured, x)
+
+    ends = outputs_at(points(np.array([0.0, 1.0])))
+    is_loop = not model.backbone.attentions()  # many small ops, which are slow unless they are traced
+    spec = tf.TensorSpec([None, *start.shape])
+    gradient_at = tf.function(with_gradient, [spec], autograph=False) if is_loop else with_gradient
     explains, measure = _goal(model, reading, ends[1].numpy(), label)
     rows = max(1, _BATCH_TOKENS // sum(map(len, reading.ids.values())))
 
     def slopes_at(shares: np.ndarray) -> Iterator[tuple[float, np.ndarray]]:
         for at in range(0, len(shares), rows):
-            with tf.GradientTape(watch_accessed_variables=False) as tape:
-                x, outputs = outputs_at(shares[at : at + rows], tape)
-                measured = measure(outputs)
-            slopes = (tape.gradient(measured, x).numpy() * (end - start)).sum(axis=-1)
+            measured, gradient = gradient_at(points(shares[at : at + rows]))
+            slopes = (gradient.numpy() * (end - start)).sum(axis=-1)
             yield from zip(measured.numpy().tolist(), slopes, strict=True)
 
     baseline, value = measure(ends).numpy().tolist()
@@ -151,7 +158,7 @@ def _log_odds(places: np.ndarray, classes: np.ndarray) -> Callable[[Tensor], Ten
 
     def measure(logits: Tensor) -> Tensor:
         logits = tf.gather(logits, places, axis=1)
-        is_chosen = np.arange(logits.shape[-1]) == classes[:, None]
+        is_chosen = tf.range(tf.shape(logits)[-1]) == tf.cast(classes[:, None], tf.int32)
         chosen = tf.reduce_sum(tf.where(is_chosen, logits, 0.0), axis=-1)
         return tf.reduce_sum(chosen - tf.reduce_logsumexp(tf.where(is_chosen, -1e30, logits), axis=-1), axis=1)
 

@@ -4,7 +4,7 @@ import codecs
 import unicodedata
 from typing import Any, NamedTuple
 
-import numpy as np
+from kzoo.analysis.reading import Reading
 
 _PART = "·"  # a token that ends inside a character, which the next one then shows
 _SIGNS = {" ": "␣", "\n": "↵", "\t": "⇥"}
@@ -17,8 +17,11 @@ class Labels(NamedTuple):
     direction: str  # "ltr" or "rtl", by most of its letters
 
 
-def label_tokens(tokenizer: Any, rows: dict[str, np.ndarray]) -> dict[str, Labels]:
+def label_tokens(tokenizer: Any, reading: Reading) -> dict[str, Labels]:
     spellings = tokenizer.spellings()
+    spellings += [*[b""] * (reading.first_copy - len(spellings)), *reading.source_words]
+    rows = {stack: reading.shown(stack) for stack in reading.ids}
+    rows |= {} if reading.written is None else {"written": reading.written}
     return {name: _label(tokenizer, spellings, ids.tolist()) for name, ids in rows.items()}
 
 

@@ -6,7 +6,7 @@ import functools
 import numpy as np
 
 from kzoo.analysis.effective import alternative_attention, effective_attention
-from kzoo.analysis.reading import intermediates, output_name, read
+from kzoo.analysis.reading import intermediates, output_name, read, require_heads
 from kzoo.errors import InputError
 from kzoo.layers import MultiHeadAttention
 from kzoo.tasks import Task
@@ -56,7 +56,9 @@ class AttentionMap:
 
 def attention_maps(model: Task, text: str, pair: str | None = None) -> dict[str, list[AttentionMap]]:
     """Each layer's map, under "encoder", "decoder" or "cross". For a translator, `pair` is the target."""
-    return maps_of(model, intermediates(model, read(model, text, pair)))
+    reading = read(model, text, pair)
+    require_heads(model, "attention_maps, unlike explain,")
+    return maps_of(model, intermediates(model, reading))
 
 
 def maps_of(model: Task, outputs: dict[str, np.ndarray]) -> dict[str, list[AttentionMap]]:

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from kzoo.analysis.reading import require_heads
 from kzoo.errors import InputError
 from kzoo.layers.starting_weights import blank_weights
 from kzoo.models.heads import Head, parse_heads
@@ -22,6 +23,7 @@ def remove_heads(model: AnyTask, heads: Iterable[Head | str]) -> AnyTask:
     """
     if not isinstance(model, Task):
         raise InputError(f"Heads are removed from a task, not from a {type(model).__name__}.")
+    require_heads(model, "Pruning")
     config, names = model.backbone.config, heads if isinstance(heads, str) else " ".join(map(str, heads))
     removed = " ".join(map(str, sorted(parse_heads(f"{config.removed_heads} {names}"))))
     with blank_weights():

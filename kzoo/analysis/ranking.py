@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kzoo.analysis.reading import in_float32
+from kzoo.analysis.reading import in_float32, require_heads
 from kzoo.errors import InputError
 from kzoo.layers.part import Tensor
 from kzoo.models.heads import Head
@@ -76,6 +76,7 @@ def _heads_of(model: Task, data: Any) -> list[Head]:
     if not isinstance(model, Task):
         raise InputError(f"Heads are ranked by a task's loss, and a {type(model).__name__} is no task.")
     model._check(data)
+    require_heads(model, "Pruning")
     return model.backbone.heads()
 
 

@@ -27,6 +27,14 @@ class Reading:
     ids: dict[str, np.ndarray]  # by stack: "encoder", "decoder" or both
     left_out: int  # how many tokens were cut
     written: np.ndarray | None = None  # for a translator, the token that each place of the decoder predicts
+    # For a model that copies: the first id past its vocabulary, and the spelling at each place of the source.
+    first_copy: int = 0
+    source_words: Sequence[bytes] = ()
+
+    def shown(self, stack: str) -> np.ndarray:
+        """The `ids`, but that a source's words outside the vocabulary have the ids under which they are copied."""
+        places = self.inputs.get(f"{stack}_copy_places", np.array([-1]))[0]
+        return np.where(places < 0, self.ids[stack], self.first_copy + places)
 
 
 def read(model: Any, text: str, pair: str | None = None, max_tokens: int | None = None) -> Reading:
@@ -43,7 +51,8 @@ def read(model: Any, text: str, pair: str | None = None, max_tokens: int | None 
         if pair is None:
             with changed(model, seq_len=limit):
                 pair = model.infer(text, seed=0)[0]["text"]
-        return read_ids(model, ids_of(model, text), tokenizer.for_targets().encode(pair), limit)
+        reading = read_ids(model, ids_of(model, text), tokenizer.for_targets().encode(pair), limit)
+        return _with_copies(model, reading, text, pair) if model.backbone.copies and tokenizer.copy_places else reading
     paired = getattr(model, "paired", False if isinstance(model.backbone, Decoder) else None)
     if paired is not None and paired != (pair is not None):
         raise InputError(
@@ -52,9 +61,28 @@ def read(model: Any, text: str, pair: str | None = None, max_tokens: int | None 
     return read_ids(model, ids_of(model, text), None if pair is None else tokenizer.encode(pair), limit)
 
 
+def _with_copies(model: Any, reading: Any, text: str, target: str) -> Reading:
+    tokenizer, first = model.tokenizer, model.backbone.config.vocab_size
+    sides = tokenizer.for_copying([model.source_prefix + text], [target])
+    source, written = (
+        np.append(np.maximum(ids.values.numpy()[: len(row) - 1] - tokenizer.vocab_size, -1), -1)
+        for ids, row in zip(sides, (reading.ids["encoder"], reading.written), strict=True)
+    )
+    alone = tf.RaggedTensor.from_tensor(tokenizer.vocab_size + tf.range(len(source))[:, None])
+    words = tokenizer.detokenize(alone, continuing=True, sources=[model.source_prefix + text] * len(source))
+    return dataclasses.replace(
+        reading,
+        inputs=reading.inputs | {"encoder_copy_places": source[None]},
+        written=np.where((written < 0) | (written >= len(source) - 1), reading.written, first + written),
+        first_copy=first,
+        source_words=words.numpy().tolist(),
+    )
+
+
 def read_corpus(model: Any, texts: Iterable[Any], pairs: Iterable[str] | None = None) -> list[Reading]:
     """The texts that have tokens, for the stack that reads them. Pairs come as for `infer`, and count for encoders."""
     require_text_model(model)
+    require_heads(model, "A study of a corpus")
     first, *second = text_columns(texts, pairs)
     takes_pairs = second and list(model.backbone.attentions()) == ["encoder"]
     pair_ids = model.tokenizer.encode(second[0]) if takes_pairs else [None] * len(first)
@@ -71,6 +99,11 @@ def read_corpus(model: Any, texts: Iterable[Any], pairs: Iterable[str] | None = 
 def require_text_model(model: Any) -> None:
     if not isinstance(model, Task) or model.tokenizer is None:
         raise InputError("Analysis needs a task that has a tokenizer, such as kzoo.load gives.")
+
+
+def require_heads(model: Any, what: str) -> None:
+    if not model.backbone.attentions():
+        raise InputError(f"{what} is for a Transformer, and this {model.backbone.architecture} model has no heads.")
 
 
 def ids_of(model: Any, text: str) -> list[int]:
@@ -99,7 +132,7 @@ def read_ids(model: Any, ids: Ids, pair: Ids | None, limit: int) -> Reading:
 
 def first_stack(model: Task) -> str:
     """The one that reads the text."""
-    return next(iter(model.backbone.attentions()))
+    return "decoder" if isinstance(model.backbone, Decoder) else "encoder"
 
 
 def output_name(model: Task, kind: str, name: str) -> str:
@@ -109,13 +142,13 @@ def output_name(model: Task, kind: str, name: str) -> str:
 
 def hidden_states(model: Task, outputs: dict[str, Any], stack: str) -> list[Any]:
     """The embeddings, then each block's output."""
-    layers = len(model.backbone.attentions()[stack])
+    layers = len(model.backbone.attentions().get(stack, ()))
     return [outputs[output_name(model, stack, f"hidden_states.{layer}")] for layer in range(layers + 1)]
 
 
 def with_embeddings(reading: Reading, embeddings: dict[str, Tensor]) -> dict[str, Tensor]:
     """Copies of the row, which start from the given embeddings [B, T, D] of one stack or both."""
-    rows = len(next(iter(embeddings.values())))
+    rows = tf.shape(next(iter(embeddings.values())))[0]
     inputs = {name: tf.repeat(value, rows, axis=0) for name, value in reading.inputs.items()}
     return inputs | {f"{stack}_" * (len(reading.ids) > 1) + "input_embeddings": x for stack, x in embeddings.items()}
 

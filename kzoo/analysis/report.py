@@ -13,8 +13,9 @@ from kzoo.analysis.influence import STEPS, Influence, has_prediction, integrate
 from kzoo.analysis.labels import Labels, label_tokens
 from kzoo.analysis.maps import AttentionMap, maps_of
 from kzoo.analysis.page import render
-from kzoo.analysis.reading import intermediates, read
+from kzoo.analysis.reading import intermediates, read, require_text_model
 from kzoo.analysis.survey import Survey
+from kzoo.analysis.views import View, views_of
 from kzoo.io.writing import write_file
 from kzoo.tasks import Task
 
@@ -32,10 +33,13 @@ class Report:
     attribution: dict[str, Attribution]  # empty with no probes
     influence: Influence | None  # None for a MaskedLM's text that has no mask
     survey: Survey | None = None
+    views: dict[str, View] = dataclasses.field(default_factory=dict)  # of a recurrent model, or attention pooling
 
     @property
     def alignment(self) -> np.ndarray | None:
         """A translator's attention to the source, as the mean of each layer's heads: [layers, written, source]."""
+        if "alignment" in self.views:
+            return self.views["alignment"].weights[None]
         cross = self.attention.get("cross")
         return np.stack([layer.weights.mean(axis=0) for layer in cross]) if cross else None
 
@@ -47,6 +51,8 @@ class Report:
                 arrays |= {f"{kind}.{at}.{name}": getattr(layer, name) for at, layer in enumerate(layers)}
         for stack, found in self.attribution.items():
             arrays |= {f"{stack}.attribution": found.shares, f"{stack}.attribution_errors": found.errors}
+        arrays |= {name: view.weights for name, view in self.views.items()}
+        arrays |= {"sentence_ids": getattr(self.views.get("sentence_weights"), "sentences", None)}
         arrays |= {"alignment": self.alignment, "influence": self.influence and self.influence.scores}
         arrays |= {f"survey.{name}": x for name, x in self.survey.arrays().items()} if self.survey else {}
         return {name: np.asarray(value) for name, value in arrays.items() if value is not None}
@@ -73,7 +79,7 @@ def explain(
     text: str,
     pair: str | None = None,
     *,
-    max_tokens: int = MAX_TOKENS,
+    max_tokens: int | None = None,
     probes: int | None = PROBES,
     label: str | None = None,
     steps: int = STEPS,
@@ -82,19 +88,31 @@ def explain(
 ) -> Report:
     """Raw and effective attention, hidden token attribution and integrated gradients for one text.
 
+    A recurrent model has `views` in place of the first three.
+
     Args:
         pair: an encoder's second text, or a translator's target. A translator otherwise writes its own.
-        max_tokens: a longer text is cut here, or at the model's `seq_len`, and the page says so.
+        max_tokens: a longer text is cut here, or at the model's `seq_len`, and the page says so. By default 128 for a
+            Transformer, whose attribution takes time with the square of that.
         probes: as for `hidden_attribution`. 0 leaves that out, which saves most of the time.
         label, steps: as for `integrated_gradients`.
         survey: adds the plots of `survey_corpus`.
     """
-    reading = read(model, text, pair, max_tokens)
-    attention = maps_of(model, intermediates(model, reading))
+    require_text_model(model)
+    heads = len(model.backbone.heads())
+    reading = read(model, text, pair, MAX_TOKENS if max_tokens is None and heads else max_tokens)
+    outputs = intermediates(model, reading)
+    attention, views = maps_of(model, outputs), views_of(model, reading, outputs)
     influence = integrate(model, reading, label, steps) if has_prediction(model, reading) or label else None
-    attribution = {} if probes == 0 else attribute(model, reading, probes, seed)
-    rows = reading.ids | ({} if reading.written is None else {"written": reading.written})
-    title = f"{type(model).__name__} on {model.backbone.architecture}, {len(model.backbone.heads())} heads"
+    attribution = {} if probes == 0 or not heads else attribute(model, reading, probes, seed)
+    title = f"{type(model).__name__} on {model.backbone.architecture}" + f", {heads} heads" * bool(heads)
     return Report(
-        title, label_tokens(model.tokenizer, rows), reading.left_out, attention, attribution, influence, survey
+        title,
+        label_tokens(model.tokenizer, reading),
+        reading.left_out,
+        attention,
+        attribution,
+        influence,
+        survey,
+        views,
     )

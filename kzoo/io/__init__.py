@@ -9,6 +9,7 @@ from kzoo.io.parallel import ParallelText
 from kzoo.io.parses import Parse, read_parses
 from kzoo.io.sources import Source, split_sources
 from kzoo.io.squad import Questions, read_questions
+from kzoo.io.vectors import read_vectors
 
 __all__ = [
     "Corpus",
@@ -25,5 +26,6 @@ __all__ = [
     "read_parses",
     "read_questions",
     "read_tagged",
+    "read_vectors",
     "split_sources",
 ]

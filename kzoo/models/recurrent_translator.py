@@ -27,6 +27,9 @@ class RecurrentTranslatorConfig(RecurrentConfig):
     label_smoothing: float = 0.1
     averaged_checkpoints: int = 5
 
+    def training_defaults(self) -> dict[str, Any]:
+        return {"epochs": 6}
+
     def _frame_count(self, fed: int) -> int:
         """The table, and what `_make_frame` makes."""
         d, e = self.width, self.embedding_width

@@ -1,6 +1,7 @@
 """What users fit: a backbone, a head, a loss and a tokenizer."""
 
 from kzoo.tasks.causal_lm import CausalLM
+from kzoo.tasks.chatting import Conversation, Retriever
 from kzoo.tasks.classifier import Classifier
 from kzoo.tasks.embedder import Embedder
 from kzoo.tasks.masked_lm import MaskedLM
@@ -9,4 +10,15 @@ from kzoo.tasks.span_answerer import SpanAnswerer
 from kzoo.tasks.tagger import Tagger
 from kzoo.tasks.task import Task
 
-__all__ = ["CausalLM", "Classifier", "Embedder", "MaskedLM", "Seq2Seq", "SpanAnswerer", "Tagger", "Task"]
+__all__ = [
+    "CausalLM",
+    "Classifier",
+    "Conversation",
+    "Embedder",
+    "MaskedLM",
+    "Retriever",
+    "Seq2Seq",
+    "SpanAnswerer",
+    "Tagger",
+    "Task",
+]

@@ -14,6 +14,11 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def one_line(text: str) -> str:
+    """With nothing that a terminal would obey."""
+    return "".join(filter(str.isprintable, " ".join(text.split())))
+
+
 def fail(message: str, status: int = 1) -> int:
     say(f"Error: {message}")
     return status

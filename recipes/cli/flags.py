@@ -136,6 +136,7 @@ def new_model(presets: str, tokenizers: str) -> list[Flag]:
         text("preset", f"The architecture and size: {presets}. A recurrent one has defaults of its own."),
         text("tokenizer", tokenizers),
         whole("vocab_size", "The size of a learned vocabulary. By default, the preset's."),
+        text("embeddings", "Start the tokens' vectors from a GloVe or word2vec text file, or from a model's table."),
     ]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from kzoo import InputError, analysis
+from kzoo.analysis.reading import require_heads
 from kzoo.io import read_inputs, read_parses
 from recipes.cli.command import Options
 from recipes.runs import setup
@@ -24,6 +25,8 @@ def run(options: Options) -> None:
         _check_output(options.arrays, "arrays", (".npz",))
     parses = read_parses(options.parses, setup.read_options(options))[: options.rows] if options.parses else []
     model = setup.load_for_text(options)
+    if options.data or parses:
+        require_heads(model, "A study of a corpus (--data, --parses)")
     rows = _read(model, options) if options.data else [(" ".join(parse.words), None) for parse in parses]
     text, pair = (options.text, options.pair) if options.text is not None else rows[0]
     settings = {name: getattr(options, name) for name in ("max_tokens", "probes", "label", "seed")}

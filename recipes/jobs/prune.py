@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from kzoo import InputError, analysis
+from kzoo.analysis.reading import require_heads
 from kzoo.formats.loading import open_model
 from kzoo.io.writing import read_file, write_files
 from recipes.cli.command import Options
@@ -33,6 +34,7 @@ def run(options: Options) -> None:
         raise InputError(f"--remove is a share of the heads, such as 0.4, not {options.remove:g}.")
     folder.check_early(options)
     model = setup.load_for_text(options)
+    require_heads(model, "Pruning")
     heads = len(model.backbone.heads())
     count, most = round(options.remove * heads), heads - sum(map(len, model.backbone.attentions().values()))
     if not 1 <= count <= most:

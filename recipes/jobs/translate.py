@@ -11,6 +11,7 @@ from kzoo.io.parallel import Pair
 from kzoo.tasks import Seq2Seq
 from kzoo.training import Averaging, Checkpoint
 from kzoo.training.cluster import is_chief
+from recipes.cli import console
 from recipes.cli.command import Options
 from recipes.jobs.parallel_text import read_pairs
 from recipes.jobs.scoring import score_tokens, score_translations
@@ -138,5 +139,5 @@ def _score(model: Any, pairs: list[Pair], options: Options, **decoding: Any) -> 
 
 
 def _one_line(text: str) -> str:
-    line = "".join(filter(str.isprintable, " ".join(text.split())))
+    line = console.one_line(text)
     return line if len(line) <= 200 else line[:200] + "..."

@@ -13,9 +13,11 @@ import tensorflow as tf
 import kzoo
 from kzoo import InputError
 from kzoo.data.cache import default_cache_dir
+from kzoo.formats.embeddings import width_of
 from kzoo.formats.huggingface.repository import is_hub_name
 from kzoo.formats.loading import load_tokenizer, open_model
 from kzoo.formats.stored import Stored
+from kzoo.io import ReadOptions
 from kzoo.io.writing import make_folder, read_file, write_files
 from kzoo.models.backbone import BackboneConfig
 from kzoo.models.config import require_memory
@@ -27,7 +29,7 @@ from kzoo.tokenizers import ByteLevelBPE, Characters, SentencePiece, Tokenizer, 
 from kzoo.training.cluster import worker_count
 from kzoo.training.weights import named_weights
 from recipes.cli.command import Options
-from recipes.runs.setup import at_most_one, digest
+from recipes.runs.setup import at_most_one, digest, read_options
 
 log = logging.getLogger("kzoo")
 
@@ -66,6 +68,7 @@ class Origin:
     stored: Stored | None = None
     tokenizer: Tokenizer | None = None  # None until one is learned
     new_words: Words = dataclasses.field(default_factory=list)
+    embeddings: tuple[str, ReadOptions] | None = None  # what a new model's table starts from
 
     @property
     def saved(self) -> dict[str, Any]:
@@ -85,13 +88,17 @@ class Origin:
             "model": self.stored and self.stored.fingerprint(),
             "tokenizer": self.tokenizer and self.tokenizer.fingerprint(),
             "seq_len": self.seq_len,
+            "embeddings": self.embeddings and self.embeddings[0],
             **dataclasses.asdict(self.config),
         }
 
     def make_task(self, make: Callable[[Any], Task], seed: int, keep_head: bool) -> Task:
         keras.utils.set_random_seed(seed)
         if self.stored is None:
-            return make(from_config(self.config))
+            task = make(from_config(self.config))
+            if self.embeddings:
+                kzoo.start_embeddings(task, *self.embeddings)
+            return task
         earlier: Any = self.stored.build(**dataclasses.asdict(self.config))
         earlier = with_words(earlier, self.new_words) if self.new_words else earlier
         task = make(earlier.backbone)
@@ -147,7 +154,7 @@ def _take_defaults(options: Options, origin: Origin) -> None:
 
 
 def _saved_origin(options: Options, family: Family, overrides: dict[str, Any]) -> Origin:
-    for name in ("preset", "tokenizer", "vocab_size", "cased"):
+    for name in ("preset", "tokenizer", "vocab_size", "cased", "embeddings"):
         at_most_one(options, "model", name)
     path, stored = options.model, open_model(options.model)
     config, tokenizer = stored.config, stored.tokenizer
@@ -183,7 +190,13 @@ def _new_origin(options: Options, family: Family, overrides: dict[str, Any]) -> 
     if size := tokenizer.vocab_size if tokenizer else options.vocab_size:
         overrides["vocab_size"] = size
     config = kzoo.models.preset_config(preset, **overrides)
-    return Origin(family, config, options.seq_len or min(family.seq_len, config.max_length), tokenizer=tokenizer)
+    origin = Origin(family, config, options.seq_len or min(family.seq_len, config.max_length), tokenizer=tokenizer)
+    if options.embeddings:
+        origin.embeddings = options.embeddings, read_options(options)
+        width = width_of(*origin.embeddings)
+        if hasattr(config, "embedding_width") and "embedding_width" not in overrides:
+            origin.config = config.replace(embedding_width=width)
+    return origin
 
 
 def learn_tokenizer(

@@ -20,7 +20,8 @@ def render(report: Any) -> str:
         "title": report.title,
         "tokens": {name: labels._asdict() for name, labels in report.tokens.items()},
         "left_out": report.left_out,
-        "panels": [*_attention(report), *_attribution(report), *_alignment(report)],
+        "panels": [*_attention(report), *_attribution(report), *_alignment(report), *_single_maps(report)],
+        "highlights": _highlights(report.views),
         "influence": report.influence and _influence(report.influence),
         "plots": [x._asdict() | {"png": _base64(x.png)} for x in draw_survey(report.survey)] if report.survey else [],
     }
@@ -79,10 +80,30 @@ def _attribution(report: Any) -> list[Panel]:
 
 
 def _alignment(report: Any) -> list[Panel]:
-    if report.alignment is None:
+    if "cross" not in report.attention:
         return []
     layers = [[_matrix(values, "The mean of this layer's heads.")] for values in report.alignment]
     return [{"view": "alignment", "part": "cross", "queries": "written", "keys": ["encoder"], "layers": layers}]
+
+
+def _single_maps(report: Any) -> list[Panel]:
+    return [
+        {"view": name, "part": None, "queries": x.rows, "keys": [x.over], "layers": [[_matrix(x.weights, "")]]}
+        for name, x in report.views.items()
+        if x.rows
+    ]
+
+
+def _highlights(views: dict[str, Any]) -> list[dict[str, Any]]:
+    """Sentences' weights are drawn with their words'."""
+    shown = [
+        {"view": name, "over": x.over, "weights": x.weights.tolist()}
+        for name, x in views.items()
+        if not x.rows and name != "sentence_weights"
+    ]
+    if sentences := views.get("sentence_weights"):
+        shown[0] |= {"view": "sentences", "sentences": sentences.sentences.tolist(), "bars": sentences.weights.tolist()}
+    return shown
 
 
 def _matrix(values: np.ndarray, note: str, head: int | None = None) -> dict[str, Any]:

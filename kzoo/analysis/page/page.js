@@ -24,12 +24,45 @@ const VIEWS = {
     "Where in the source the translator looks as it writes each token of the target. It is not a word alignment " +
       "that the model was taught, and much weight often rests on punctuation or the end token.",
   ],
+  word_weights: [
+    "Words",
+    "How each turn's words are weighed as each token of the reply is written. They sum to 1 in every turn, so they do " +
+      "not show which turns count.",
+  ],
+  turn_weights: [
+    "Turns",
+    "How the turns are weighed as each token of the reply is written; a word has its turn's weight. It does not show " +
+      "which turns are used, since each one's vector also holds the later turns.",
+  ],
+  pair_alignment: [
+    "Alignment",
+    "Which tokens of the other text each token is compared with. It does not show what the comparison found.",
+  ],
+};
+const POOLED = [
+  "Word weights",
+  "Each token's share of the pooled vector. It does not show which way a word pushed the answer, and each place holds " +
+    "its neighbours too.",
+];
+const HIGHLIGHTS = {
+  word_weights: POOLED,
+  pooling: POOLED,
+  sentences: [
+    "Sentence and word weights",
+    "The bar is each sentence's share of the document's vector. A word is shaded by its share of the sentence's, times " +
+      "the root of the bar. Neither shows which way it pushed the answer.",
+  ],
+  copied: [
+    "Copied words",
+    "The share of each written token's probability that came from copying the source. It is 1 for a word outside the " +
+      "vocabulary. It does not show whether the word is used truthfully.",
+  ],
 };
 const PARTS = { encoder: "Source to source", decoder: "Target to target", cross: "Target to source" };
 const BLUE = [0, 84, 147], ORANGE = [184, 74, 0]; // above and below zero; safe for colour-blind readers
 const LEVELS = 32767;
 
-const state = { view: "raw", part: data.panels[0].part, layer: 0, head: 0, query: 0 };
+const state = { view: data.panels[0]?.view, part: data.panels[0]?.part, layer: 0, head: 0, query: 0 };
 
 function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -87,6 +120,7 @@ function strip({ pieces, starts_word, is_special, direction }) {
   pieces.forEach((piece, at) => {
     if (at && starts_word[at]) line.append(" ");
     line.append(element("span", { className: is_special[at] ? "token special" : "token" }, piece));
+    if (piece === "↵") line.append(element("br"));
   });
   return line;
 }
@@ -188,7 +222,7 @@ function showMatrix(layer, head) {
   state.head = nearest(panel().layers[layer], (x) => Math.abs(x.head - head)).head ?? head;
   const shown = matrix(), name = nameOf(layer, shown.head), cells = cellsIn(byId("overview"));
   mark(cells, cells.find((cell) => cell.getAttribute("aria-label") === name));
-  byId("chosen").textContent = name;
+  byId("chosen").textContent = state.part ? name : VIEWS[state.view][0];
   byId("note").textContent = shown.note;
   const signed = levels(shown).some((level) => level < 0);
   byId("scale").replaceChildren(...scale(shown.largest, signed), ". Each map is scaled to its own largest value.");
@@ -236,12 +270,42 @@ function drawMap() {
   };
 }
 
+function showHighlight({ view, over, weights, sentences, bars }) {
+  const depths = weights.map((weight, at) => weight * Math.sqrt(bars?.[at] ?? 1));
+  const largest = view === "copied" ? 1 : Math.max(...depths) || 1;
+  const stretch = (from, to) => {
+    const { direction, ...columns } = data.tokens[over];
+    const line = strip({ direction, ...Object.fromEntries(Object.entries(columns).map(([k, x]) => [k, x.slice(from, to)])) });
+    tokensIn(line).forEach((token, at) => shade(token, depths[from + at] / largest, weights[from + at]));
+    return line;
+  };
+  const sentence = (number) => {
+    const from = sentences.indexOf(number), meter = element("meter", { max: Math.max(...bars), value: bars[from] });
+    return [element("span", { className: "hint" }, meter, ` ${bars[from].toFixed(3)}`), stretch(from, sentences.lastIndexOf(number) + 1)];
+  };
+  const text = sentences ? element("div", { className: "strips" }, ...[...new Set(sentences)].flatMap(sentence)) : stretch(0);
+  const [title, meaning] = HIGHLIGHTS[view], legend = element("p", { className: "hint" }, ...scale(largest, false));
+  byId("highlights").append(element("section", {}, element("h2", {}, title), element("p", {}, meaning), text, legend));
+}
+
+function showMaps() {
+  radios("view", Object.fromEntries(data.panels.map(({ view }) => [view, VIEWS[view][0]])));
+  radios("part", PARTS);
+  byId("parts").hidden = !data.tokens.written || !state.part;
+  byId("views").hidden = data.panels.length === 1;
+  byId("all-maps").hidden = !state.part;
+  if (data.tokens.written) state.view = "alignment";
+  state.query = Math.max(0, data.tokens[data.tokens.written ? "written" : data.panels[0].queries].is_special.indexOf(false));
+  showPanel();
+  addEventListener("resize", drawMap);
+}
+
 function showInfluence() {
   if (!data.influence) {
     byId("influence-meaning").textContent = "This model predicts only at masks, and the text has none.";
     return;
   }
-  const { explains, scores, value, baseline, gap } = data.influence, labels = data.tokens[data.panels[0].queries];
+  const { explains, scores, value, baseline, gap } = data.influence, labels = data.tokens.encoder ?? data.tokens.decoder;
   byId("influence-meaning").append(
     "Integrated gradients: how much each token raised (blue) or lowered (orange) ", element("bdi", { dir: "ltr" }, explains),
     ", against a text of padding. It does not show what would happen if one word were left out or changed.",
@@ -282,12 +346,8 @@ if (data.left_out) {
     `The text was cut: ${data.left_out.toLocaleString("en")} of its tokens are left out. ` +
     "The model read only what is shown here, so its answer for the whole text may differ.";
 }
-radios("view", Object.fromEntries(data.panels.map(({ view }) => [view, VIEWS[view][0]])));
-radios("part", PARTS);
-byId("parts").hidden = !data.tokens.written;
-if (data.tokens.written) state.view = "alignment";
-state.query = Math.max(0, data.tokens[data.tokens.written ? "written" : data.panels[0].queries].is_special.indexOf(false));
-showPanel();
+data.highlights.forEach(showHighlight);
+byId("maps").hidden = !data.panels.length;
+if (data.panels.length) showMaps();
 showInfluence();
 showSurvey();
-addEventListener("resize", drawMap);

@@ -1,0 +1,44 @@
+"""What attention with a single head shows: alignments, the weights of words and sentences, and what is copied."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from kzoo.analysis.reading import Reading, in_float32
+
+_MAPS = ("alignment", "word_weights", "turn_weights", "pair_alignment")
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class View:
+    """`weights` are over the tokens named `over`: [S], or [T, S] with a row for each of the tokens named `rows`."""
+
+    weights: np.ndarray
+    over: str = "encoder"
+    rows: str | None = None
+    sentences: np.ndarray | None = None  # [S]: each token's, if the weights sum to 1 in each
+
+
+def views_of(model: Any, reading: Reading, outputs: dict[str, np.ndarray]) -> dict[str, View]:
+    """From the backbone's intermediates, under their names."""
+    rows = "encoder" if reading.written is None else "written"
+    views = {
+        name: View(outputs[name], rows=rows if outputs[name].ndim == 2 else None) for name in _MAPS if name in outputs
+    }
+    if "sentence_weights" in outputs:
+        views["word_weights"].sentences = outputs["sentence_ids"]
+        views["sentence_weights"] = View(outputs["sentence_weights"], sentences=outputs["sentence_ids"])
+    if "copying" in outputs:
+        views["copied"] = View(_copied_shares(reading, outputs), over="written")
+    if getattr(model, "pooler", None) is not None:
+        with in_float32(model):
+            views["pooling"] = View(model.pooler(outputs["sequence_output"][None], return_weights=True)[1].numpy()[0])
+    return views
+
+
+def _copied_shares(reading: Any, outputs: dict[str, np.ndarray]) -> np.ndarray:
+    """The share of each written token's probability that came from the source."""
+    on_same_word = (outputs["alignment"] * (reading.written[:, None] == reading.shown("encoder"))).sum(axis=1)
+    probabilities = np.exp(outputs["log_probs"][np.arange(len(reading.written)), reading.written])
+    return np.minimum(outputs["copying"] * on_same_word / probabilities, 1)

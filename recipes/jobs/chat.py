@@ -1,0 +1,69 @@
+"""Answers each line of standard input as it comes."""
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from kzoo import InputError
+from kzoo.io import ParallelText, read_inputs
+from kzoo.tasks import Conversation, Embedder, Retriever
+from recipes.cli import console
+from recipes.cli.command import Options
+from recipes.runs import setup
+
+_RESET, _ANSWERS = "/reset", 3
+
+
+def run(options: Options) -> None:
+    setup.require(options, "model")
+    model = setup.load_for_text(options)
+    if options.table or options.answers or isinstance(model, Embedder):
+        answer, turns = _retrieving(model, options), []
+    elif hasattr(model, "generate"):
+        if options.turns and not hasattr(model, "turns"):
+            raise InputError("--turns does not apply to a language model, which reads as many as fit.")
+        if options.turns:
+            model.turns = options.turns
+        conversation = Conversation(model, precision=options.precision, **setup.decoding_options(options, model))
+        answer, turns = lambda text: console.one_line(conversation.reply(text)), conversation.turns
+    else:
+        raise InputError(f"A {type(model).__name__} cannot chat. Give a model that writes, or an embedder and --table.")
+    for text in _lines():
+        if text == _RESET:
+            turns.clear()
+        elif text:
+            print(answer(text), flush=True)
+
+
+def _retrieving(model: Any, options: Options) -> Callable[[str], str]:
+    if not isinstance(model, Embedder):
+        raise InputError(f"--table and --answers are for an embedder, not a {type(model).__name__}.")
+    if options.top_k:
+        raise InputError(f"--top_k is for sampling. For the best {options.top_k} answers, give --answers.")
+    setup.decoding_options(options, model)
+    setup.require(options, "table")
+    pairs = list(ParallelText(options.table, options=setup.read_options(options)))
+    console.say(f"Reading {len(pairs):,} questions")
+    retriever = Retriever(model, pairs, options.precision)
+
+    def answer(text: str) -> str:
+        found = retriever.search(text, options.answers or _ANSWERS)
+        return "\n".join(
+            f"{row['score']:.3f}  {console.one_line(row['answer'])}  [{console.one_line(row['question'])}]"
+            for row in found
+        )
+
+    return answer
+
+
+def _lines() -> Iterator[str]:
+    def prompt() -> None:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+
+    if sys.stdin.isatty():
+        console.say(f"Type, and press Enter. {_RESET} starts afresh, and Ctrl-D ends.")
+    prompt()
+    for row in read_inputs(None):
+        yield row.text
+        prompt()
