@@ -10,6 +10,7 @@ FILLER = ["the", "a", "film", "was", "plot", "and", "it", "very", "eats"]
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 VOCABULARY = [*SPECIALS, *ANIMALS, *ANIMALS.values(), *FILLER, "good", "bad", ".", "play", "##ing", "##s"]
 TINY = {"layers": 2, "width": 16, "heads": 2, "inner_width": 24, "vocab_size": len(VOCABULARY)}
+TINY_RECURRENT = {"embedding_width": 12, "attention_width": 10, "word_dropout": 0.0, "max_sentences": 4}
 TINY_FLAGS = ["--set=layers=1", "--set=width=32", "--set=heads=4", "--set=inner_width=32"]
 NO_DROPOUT = {"dropout": 0.0, "attention_dropout": 0.0}
 
@@ -19,10 +20,12 @@ def make_tokenizer():
 
 
 def backbone(preset="modern-mini", **overrides):
-    return kzoo.models.from_preset(preset, **TINY | NO_DROPOUT | overrides)
+    fields = vars(kzoo.models.preset_config(preset))
+    tiny = {name: value for name, value in (TINY | NO_DROPOUT | TINY_RECURRENT).items() if name in fields}
+    return kzoo.models.from_preset(preset, **tiny | overrides)
 
 
-GENERATIVE = {
+TRANSFORMERS = {
     "gpt2": ("gpt2", {}),
     "llama": ("gpt-nano", {"heads": 4}),
     "llama-options": ("gpt-nano", {"tied_embeddings": False, "attention_bias": False}),
@@ -32,11 +35,21 @@ GENERATIVE = {
     "marian": ("marian-base", {"decoder_layers": 2}),
     "bart": ("bart-base", {"decoder_layers": 2}),
 }
+RECURRENT = {
+    "lstm-lm": ("lstm-lm", {}),
+    "sutskever": ("sutskever", {}),
+    "bahdanau": ("bahdanau", {}),
+    "luong": ("luong", {"window": "predicted", "radius": 2}),
+    "luong-options": ("luong", {"window": "monotonic", "radius": 1, "score": "additive", "input_feeding": False}),
+    "pointer-generator": ("pointer-generator", {}),
+    "hran": ("hran", {"boundary_ids": "9", "max_turns": 2}),
+}
+GENERATIVE = TRANSFORMERS | RECURRENT
 
 
 def generator(name, **overrides):
     preset, settings = GENERATIVE[name]
-    task = kzoo.tasks.CausalLM if preset.startswith("gpt") else kzoo.tasks.Seq2Seq
+    task = kzoo.tasks.CausalLM if preset.startswith(("gpt", "lstm")) else kzoo.tasks.Seq2Seq
     tokenizer = kzoo.tokenizers.Characters(" .abcdefghiklmnoprstuwy")
     return task(backbone(preset, vocab_size=tokenizer.vocab_size, **settings | overrides), tokenizer)
 

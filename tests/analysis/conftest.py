@@ -13,10 +13,10 @@ def with_large_weights(model):
 
 @pytest.fixture
 def make():
-    """A tiny task of any architecture, with four heads of width 4 and weights large enough to show any mistake."""
+    """A tiny task of any Transformer, with four heads of width 4 and weights large enough to show any mistake."""
 
     def make(name, **overrides):
-        if name in toys.GENERATIVE:
+        if name in toys.TRANSFORMERS:
             return with_large_weights(toys.generator(name, **{"heads": 4} | overrides))
         preset, settings = ENCODERS[name]
         backbone = toys.backbone(preset, **{"heads": 4} | settings | overrides)

@@ -133,3 +133,58 @@ def test_bytes_and_hidden_characters_are_shown_readably():
     model = kzoo.tasks.CausalLM(toys.backbone("gpt2", vocab_size=tokenizer.vocab_size), tokenizer)
     labels = analysis.explain(model, "abé\n\u202e", probes=0, steps=3).tokens["decoder"]
     assert labels.pieces == ["ab", "·", "é", "↵", "·", "·", "‹202E›"]
+
+
+def recurrent(preset, task=kzoo.tasks.Seq2Seq, *arguments, **options):
+    tokenizer = kzoo.tokenizers.Words(["\n", "the", "cat", "eats", "."])
+    model = task(toys.backbone(preset, layers=1), tokenizer, *arguments, **options)
+    model.set_weights([0.4 * toys.normal(*weight.shape) for weight in model.weights])
+    return model
+
+
+def highlighted(page):
+    return [float(token.get_attribute("title")) for token in page.locator("#highlights .token").all()]
+
+
+def test_a_summarisers_alignment_and_copied_words(show):
+    report = analysis.explain(recurrent("pointer-generator"), "the cat sees Zoë.", "Zoë eats cat", steps=3)
+    page = show(report.html())
+    assert page.locator("#keys").inner_text() == "the cat sees Zoë. </s>"
+    assert page.locator("#highlights .tokens").inner_text() == "Zoë eats cat </s>"
+    np.testing.assert_allclose(shown_weights(page), report.alignment[0, 0], atol=6e-4)
+    only_copied, only_written, either, _ = highlighted(page)
+    assert (only_copied, only_written) == (1, 0) and 0 < either < 1
+
+
+def test_a_dialogues_words_and_turns(show):
+    report = analysis.explain(recurrent("hran"), "the cat\neats", "the cat", steps=3)
+    page = show(report.html())
+    page.get_by_role("radio", name="Words").check()
+    assert sum(shown_weights(page)) == pytest.approx(2, abs=0.01)
+    page.get_by_role("radio", name="Turns").check()
+    np.testing.assert_allclose(shown_weights(page), report.arrays()["turn_weights"][0], atol=6e-4)
+
+
+def test_a_documents_words_and_sentences(show):
+    model = recurrent("han", kzoo.tasks.Classifier, ["a", "b"])
+    report = analysis.explain(model, "the cat eats. the cat.")
+    page = show(report.html())
+    expect(page.locator("#maps")).to_be_hidden()
+    assert page.locator("#highlights .tokens").all_inner_texts() == ["<s> the cat eats.", "the cat. </s>"]
+    assert sum(x.evaluate("x => x.value") for x in page.locator("meter").all()) == pytest.approx(1)
+    np.testing.assert_allclose(highlighted(page), report.views["word_weights"].weights, atol=6e-4)
+    assert abs(report.influence.gap) < 0.01 * abs(report.influence.value - report.influence.baseline)
+    for study in (analysis.attention_maps, analysis.hidden_attribution, analysis.survey_corpus, analysis.remove_heads):
+        with pytest.raises(kzoo.InputError, match="han model has no heads"):
+            study(model, "the cat")
+
+
+def test_any_classifier_may_pool_by_attention(tokenizer, show, tmp_path):
+    kzoo.save(kzoo.tasks.Classifier(toys.backbone("bert-mini"), tokenizer, ["a", "b"], pooling="attention"), tmp_path)
+    model = kzoo.load(tmp_path)
+    inputs = tokenizer.pack([TEXT], seq_len=14)
+    weights = highlighted(show(analysis.explain(model, TEXT, probes=0, steps=3).html()))
+    pooled = weights @ model.backbone(inputs)["sequence_output"].numpy()[0, : len(weights)]
+    np.testing.assert_allclose(model(inputs)[0], pooled @ model.logits.kernel.numpy(), atol=1e-3)
+    with pytest.raises(kzoo.InputError, match="pooling=attention"):
+        kzoo.formats.to_huggingface(model, tmp_path / "theirs")

@@ -21,7 +21,7 @@ def silence(model, heads):
         kernel.assign(kernel * (np.arange(16) // 4 != number)[:, None])
 
 
-@pytest.mark.parametrize("name", ["bert", "modern", *toys.GENERATIVE])
+@pytest.mark.parametrize("name", ["bert", "modern", *toys.TRANSFORMERS])
 def test_removing_heads_is_silencing_them(make, name):
     model = make(name)
     heads, inputs = some_heads(model), read(model, "the cat eats", "a dog" if model.kind == "seq2seq" else None).inputs

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import kzoo
 from kzoo.models.presets import ARCHITECTURES
+from kzoo.training.weights import named_layers
 from tests import toys
 
 VARIANTS = {
@@ -15,6 +16,9 @@ VARIANTS = {
     "roberta": ("roberta-base", {}),
     "modern": ("modern-mini", {"global_every": 2, "local_radius": 2}),
     "modern-options": ("modern-mini", {"norm": "rms", "query_key_norm": True, "pooling": "first", "norm_bias": True}),
+    "bilstm-attention": ("bilstm-attention", {}),
+    "han": ("han", {"boundary_ids": "9"}),
+    "esim": ("esim", {"layers": 1}),
 }
 IDS = np.array([[2, 7, 9, 11, 13, 6, 3], [2, 8, 20, 5, 9, 21, 3]])
 
@@ -64,8 +68,10 @@ def test_computing_some_positions_gives_the_same_as_all(backbone):
 
 def test_intermediates_come_by_name(backbone):
     outputs = backbone(IDS, intermediates=True)
-    assert outputs["hidden_states.0"].shape == outputs["hidden_states.2"].shape == (2, 7, 16)
-    close(np.sum(outputs["attention_weights.1"], axis=-1), np.ones((2, 2, 7)))
+    assert outputs["hidden_states.0"].shape == (2, 7, backbone.token_embedding.width)
+    if backbone.heads():  # test_recurrent.py holds the others' intermediates to their formulas
+        assert outputs["hidden_states.2"].shape == (2, 7, 16)
+        close(np.sum(outputs["attention_weights.1"], axis=-1), np.ones((2, 2, 7)))
     close(outputs["sequence_output"], backbone(IDS)["sequence_output"])
 
 
@@ -96,7 +102,7 @@ def test_it_fits(backbone, precision):
     model, (inputs, targets, weights) = kzoo.tasks.MaskedLM(backbone), toys.masked_batch()
     exact = model(inputs).numpy()
     model.compile(keras.optimizers.Adam(0.02), precision=precision, jit_compile=False)
-    assert backbone.blocks[0].attention.query.dtype_policy.name == precision
+    assert {layer.dtype_policy.name for layer in named_layers(backbone).values()} == {precision}
     assert model(inputs).dtype == tf.float32
     close(model(inputs), exact, 0.15)
     losses = model.fit(inputs, targets, sample_weight=weights, epochs=15, verbose=0).history["loss"]

@@ -40,7 +40,8 @@ def test_no_output_depends_on_a_later_token(model):
 def test_padding_and_packing_change_nothing(model):
     plain = model(inputs_for(model))
     if isinstance(model, kzoo.tasks.Seq2Seq):
-        close(model({"encoder_token_ids": IDS[:1, 1:4], "decoder_token_ids": IDS[1:]}), plain[1:])
+        short = model({"encoder_token_ids": IDS[:1, 1:4], "decoder_token_ids": IDS[1:]})
+        close(short, plain[1:, :, : short.shape[2]])  # a model that copies has an output for each place
     else:
         packed = {"token_ids": IDS.reshape(1, 14), "document_ids": np.repeat([[1, 2]], 7, axis=1)}
         close(np.reshape(model(packed), plain.shape), plain)
@@ -61,8 +62,9 @@ def test_the_cache_gives_what_the_whole_text_does(model):
         close(log_probs, expected[[0, 1], index])
 
 
-def test_beams_may_share_a_context():
-    model = toys.generator("t5")
+@pytest.mark.parametrize("name", ["t5", "pointer-generator"])
+def test_beams_may_share_a_context(name):
+    model = toys.generator(name)
     _, context, state = toys.randomised(model, inputs_for(model)).backbone.prefill(inputs_for(model, IDS[:, :1]), 9)
     rows = [0, 0, 0, 1, 1, 1]
     arguments = IDS[0, :6], np.ones(6, "int32"), gather_rows(state, rows)
@@ -79,6 +81,7 @@ def test_reading_a_weight_copies_nothing(tmp_path):
         assert np.shares_memory(first, second), weight.path
 
 
+@pytest.mark.parametrize("model", toys.TRANSFORMERS, indirect=True)
 def test_intermediates_come_by_name(model):
     outputs = model.backbone(inputs_for(model), intermediates=True)
     assert outputs["hidden_states.0"].shape == outputs["hidden_states.2"].shape == (2, 7, 16)
@@ -104,7 +107,9 @@ def test_it_survives_both_ways_of_saving(model, tmp_path):
         assert loaded.describe() == model.describe() and loaded.decoding == {"beams": 2}
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "transformer", "t5"])
+@pytest.mark.parametrize(
+    "name", ["gpt2", "llama", "transformer", "t5", "lstm-lm", "luong", "pointer-generator", "hran"]
+)
 def test_it_fits_and_writes_in_mixed_precision(name):
     model = toys.generator(name, layers=1)
     inputs = inputs_for(model)
@@ -123,11 +128,12 @@ def test_it_fits_and_writes_in_mixed_precision(name):
     assert reads and [16, 24] not in [[size.size for size in shape.dim] for shape in reads]  # it is cast before
 
 
-def test_a_translator_trains_alike_on_replicas_with_recomputation():
+@pytest.mark.parametrize("name", ["transformer", "pointer-generator"])
+def test_a_translator_trains_alike_on_replicas_with_recomputation(name):
     def train(strategy, **options):
         keras.utils.set_random_seed(0)
         with strategy.scope():
-            model = toys.generator("transformer", layers=1)
+            model = toys.generator(name, layers=1)
             model.compile(keras.optimizers.SGD(0.5), jit_compile=False, **options)
         weights = np.arange(7) < np.array([[7], [2]])
         model.fit(inputs_for(model), np.roll(IDS, -1, axis=1), sample_weight=weights, epochs=3, verbose=0)
