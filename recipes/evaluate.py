@@ -16,6 +16,7 @@ def main(argv: Sequence[str]) -> int:
         *flags.model_settings(),
         flags.text("data", "Files, folders or globs, with commas between."),
         flags.text("reference", "The labels or the translations, one a line, if --data holds only texts."),
+        flags.whole("by_length", "For a translator: also score the rows in this many groups, by their sources' words."),
         flags.whole("batch_size", "Rows computed at once.", 32),
         flags.precision("float32"),
         flags.cache(),

@@ -65,6 +65,7 @@ def to_keras_hub(model: Task | Backbone) -> Any:
         f"activation={config.activation}": not config.activation.startswith("gelu"),
         "removed_heads": bool(config.removed_heads),
         "windows": getattr(model, "windows", 1) > 1,
+        "pooling=attention": getattr(model, "pooler", None) is not None,
         "target_mean and target_std": (getattr(model, "target_mean", 0) or 0, getattr(model, "target_std", 1) or 1)
         != (0, 1),
         "gelu_head=false": isinstance(model, MaskedLM) and config.activation != "gelu" and not config.gelu_head,

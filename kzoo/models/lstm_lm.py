@@ -17,6 +17,7 @@ from kzoo.models.recurrent import Recurrent, RecurrentConfig
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LstmLMConfig(RecurrentConfig):
+    vocab_size: int = 4096
     width: int = 384
     embedding_width: int = 192
     dropout: float = 0.1

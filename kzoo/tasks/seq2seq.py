@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
+from kzoo.data.seeking import require_positive
 from kzoo.data.translation import needed_width, source_inputs, with_end, with_start
 from kzoo.decoding import Options, search
 from kzoo.decoding.constraints import certainly
@@ -33,6 +34,7 @@ class Seq2Seq(Generator):
         decoding: defaults for `generate`.
         source_prefix: goes before each source, as "translate English to German: " does for T5.
         turns: for a model of dialogue, how many turns it answers. A source is those, with line breaks between.
+            `fit` takes it from a data set of dialogues.
     """
 
     kind = "seq2seq"
@@ -49,13 +51,16 @@ class Seq2Seq(Generator):
         seq_len: int | None = None,
         decoding: Mapping[str, Any] | None = None,
         source_prefix: str = "",
-        turns: int = 1,
+        turns: int | None = None,
         **kwargs: Any,
     ) -> None:
-        if decoding is None and isinstance(backbone, EncoderDecoder):
-            decoding = backbone.config.training_defaults().get("decoding")
-        super().__init__(backbone, tokenizer, seq_len, decoding, **kwargs)
-        self.source_prefix, self.turns, self._is_bucketed = source_prefix, turns, False
+        defaults = backbone.config.training_defaults() if isinstance(backbone, EncoderDecoder) else {}
+        super().__init__(
+            backbone, tokenizer, seq_len, defaults.get("decoding") if decoding is None else decoding, **kwargs
+        )
+        self.source_prefix, self._is_bucketed = source_prefix, False
+        self.turns = defaults.get("turns", 1) if turns is None else turns
+        require_positive(turns=self.turns)
 
     def loss_terms(self, targets: Any, logits: Any, weights: Any) -> tuple[Terms, Terms]:
         loss, accuracy, added = smoothed_class_terms(targets, logits, weights, self.backbone.config.label_smoothing)

@@ -55,7 +55,7 @@ def with_prefixes(texts: tf.Tensor, prefixed: tf.Tensor, stage: Stage) -> Pieces
     return Pieces(ids, lambda: ends() - tf.gather(byte_lengths(prefixed) - byte_lengths(texts), ids.value_rowids()))
 
 
-def _nfc(texts: tf.Tensor) -> tf.Tensor:
+def nfc(texts: tf.Tensor) -> tf.Tensor:
     """Sorting a run of marks takes quadratic time, so one far longer than any language's is sorted in parts."""
     parts = cut_around(texts, r"\pM{256}")
     return tf.strings.reduce_join(parts.with_values(tf_text.normalize_utf8(parts.values, "NFC")), axis=1)
@@ -63,12 +63,12 @@ def _nfc(texts: tf.Tensor) -> tf.Tensor:
 
 def composed(texts: tf.Tensor, stage: Stage) -> Pieces:
     """`stage` on the texts' NFC form."""
-    ids, ends = stage(_nfc(texts))
+    ids, ends = stage(nfc(texts))
 
     def source_ends() -> tf.Tensor:
         # Not TensorFlow Text's op for this, which ends the whole process on an empty batch.
         letters = cut_around(texts, r"(?s).[\pM\x{1160}-\x{11FF}]*")  # each with what may be composed with it
-        forms = letters.values, _nfc(letters.values)
+        forms = letters.values, nfc(letters.values)
         before, after = (tf.pad(tf.cumsum(byte_lengths(form)), [[1, 0]]) for form in forms)
         first, last = (tf.gather(x, ids.value_rowids()) for x in (letters.row_starts(), letters.row_limits()))
         letter = tf.minimum(count_below(after, ends() + tf.gather(after, first)), last)

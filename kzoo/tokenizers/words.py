@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.errors import InputError
-from kzoo.tokenizers.pieces import Pieces, by_parts, byte_lengths
+from kzoo.tokenizers.pieces import Pieces, by_parts, byte_lengths, composed, nfc
 from kzoo.tokenizers.text_ops import SPACE, as_valid_utf8, cut_around, index_in
 from kzoo.tokenizers.tokenizer import Tokenizer, as_strings
 from kzoo.tokenizers.word_counts import Texts, characters_needed, count_words, require_vocab_size, texts_of
@@ -126,7 +126,7 @@ class Words(Tokenizer):
             rows = tf.RaggedTensor.from_row_lengths(ids, tf.cast(words != "", tf.int64), validate=False)
             return Pieces(rows, lambda: byte_lengths(parts)[words != ""])
 
-        return by_parts(_split(texts), find)
+        return composed(as_valid_utf8(texts), lambda texts: by_parts(cut_around(texts, _TOKEN), find))
 
     def _spell(self, id: int) -> bytes:
         token = self.id_to_token(id)
@@ -135,7 +135,7 @@ class Words(Tokenizer):
 
 def _split(texts: tf.Tensor) -> tf.RaggedTensor:
     """Tokens, and the spaces between them."""
-    return cut_around(as_valid_utf8(texts), _TOKEN)
+    return cut_around(nfc(as_valid_utf8(texts)), _TOKEN)
 
 
 def _normalized(parts: tf.Tensor, lowercase: bool) -> tf.Tensor:

@@ -121,10 +121,9 @@ class _Job:
     def train(self, model: Task, data: tf.data.Dataset, seed: int, path: str) -> dict[str, Any]:
         """Leaves the model with its best weights, and returns their scores."""
         options, epoch = self._options, data.steps_per_epoch
-        most = max(epoch, _ENOUGH_STEPS) if self._origin.stored else _DEFAULT_EPOCHS * epoch
-        budget = Budget(
-            options, epoch, max(min(_DEFAULT_EPOCHS * epoch, most), _LEAST_STEPS), 2 * len(self._valid) / self._rows
-        )
+        steps = (self._origin.epochs or _DEFAULT_EPOCHS) * epoch
+        steps = min(steps, max(epoch, _ENOUGH_STEPS)) if self._origin.stored else steps
+        budget = Budget(options, epoch, max(steps, _LEAST_STEPS), 2 * len(self._valid) / self._rows)
         validation = Validation(
             lambda _: score_rows(model, self._valid),
             budget,

@@ -10,7 +10,7 @@ from kzoo.data.translation import scoring_batches
 from kzoo.io import Corpus, ParallelText, split_sources
 from recipes.cli.command import Options
 from recipes.jobs.rows import read_rows
-from recipes.jobs.scoring import score_rows, score_tokens, score_translations
+from recipes.jobs.scoring import score_by_length, score_rows, score_tokens, score_translations
 from recipes.runs import setup
 
 _MOST_TOKENS = 4096  # in a batch of raw text, where each has a logit for the whole vocabulary
@@ -21,6 +21,8 @@ def run(options: Options) -> None:
     model = setup.load_for_text(options)
     if (decoding := setup.decoding_options(options, model)) and model.kind != "seq2seq":
         raise InputError(f"A language model is scored without writing, so --{next(iter(decoding))} does not apply.")
+    if options.by_length and model.kind != "seq2seq":
+        raise InputError(f"--by_length is for a translator, not a {type(model).__name__}.")
     score = {"masked_lm": _on_raw_text, "causal_lm": _on_raw_text, "seq2seq": _translator}.get(model.kind, _on_rows)
     print(json.dumps(score(model, options), ensure_ascii=False))
 
@@ -47,7 +49,11 @@ def _translator(model: Any, options: Options) -> dict[str, Any]:
         model,
         scoring_batches(pairs, model.tokenizer, model.seq_len, options.batch_size, source_prefix=model.source_prefix),
     )
-    return scores | score_translations([result["text"] for result in results], references)
+    translations = [result["text"] for result in results]
+    scores |= score_translations(translations, references)
+    if options.by_length:
+        scores["by_length"] = score_by_length(sources, translations, references, options.by_length)
+    return scores
 
 
 def _on_raw_text(model: Any, options: Options) -> dict[str, Any]:

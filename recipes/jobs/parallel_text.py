@@ -21,7 +21,7 @@ class Pairs:
     tokenizer: Tokenizer
     train: list[TokenCache]
     valid: list[Pair]
-    turns: int | None  # for dialogues, how many make a source
+    are_dialogues: bool
 
 
 def read_pairs(options: Options, origin: Origin) -> Pairs:
@@ -43,7 +43,7 @@ def read_pairs(options: Options, origin: Origin) -> Pairs:
         f"{len(valid):,}",
         "for validation" if valid_texts else "held out",
     )
-    return Pairs(tokenizer, train, valid, max(text.turns or 0 for text in texts) or None)
+    return Pairs(tokenizer, train, valid, any(text.turns for text in texts))
 
 
 def open_parallel(options: Options, part: str, weights: list[float] | None = None) -> list[ParallelText]:

@@ -33,6 +33,20 @@ def score_translations(translations: list[str], references: list[str]) -> dict[s
     return scores | {name: str(signature) for name, signature in signatures.items()} | {"rows": len(references)}
 
 
+def score_by_length(
+    sources: list[str], translations: list[str], references: list[str], groups: int
+) -> list[dict[str, Any]]:
+    """In groups of about the same size, or in fewer if many sources have the same number of words."""
+    lengths, found = np.array([len(source.split()) for source in sources]), []
+    limits = np.quantile(lengths, np.linspace(0, 1, min(groups, len(lengths)) + 1)[1:], method="inverted_cdf")
+    group_of = np.searchsorted(limits, lengths)
+    for rows in (np.flatnonzero(group_of == group) for group in np.unique(group_of)):
+        scores = score_translations([translations[row] for row in rows], [references[row] for row in rows])
+        numbers = {name: value for name, value in scores.items() if not isinstance(value, str)}
+        found.append({"words": [int(lengths[rows].min()), int(lengths[rows].max())], **numbers})
+    return found
+
+
 def score_rows(model: Any, rows: Any, **infer_options: Any) -> dict[str, Any]:
     """Through `infer`, so that what is scored is what `predict` answers."""
     score: Any = {"classifier": _classifier, "tagger": _tagger, "span_answerer": _answerer, "embedder": _embedder}[

@@ -43,7 +43,7 @@ def run(options: Options) -> None:
         print(f"{sum(cache.tokens for cache in pairs.train):,} tokens are ready")
         return
 
-    if pairs.turns and not any(flag.startswith("--max_ratio") for flag in options.typed):
+    if pairs.are_dialogues and not any(flag.startswith("--max_ratio") for flag in options.typed):
         options.max_ratio = 0.0  # a reply's length does not follow from what it answers
     chosen = {
         "max_ratio": options.max_ratio,
@@ -72,14 +72,14 @@ def run(options: Options) -> None:
     if origin.config.published and not decoding.get("temperature"):
         decoding = {"beams": _DECODING["beams"]} | decoding
     own = {"seq_len": origin.seq_len, "decoding": decoding, "source_prefix": options.source_prefix}
-    own["turns"] = pairs.turns or 1
+    own["turns"] = options.turns
     with strategy.scope():
         model = origin.make_task(lambda x: Seq2Seq(x, pairs.tokenizer, **own), options.seed, keep_head=True)
 
     with folder.claim(options, settings, strategy) as path:
         training.compile_task(model, options, options.seed)
         metric, epoch = options.best_metric, data.steps_per_epoch
-        budget = Budget(options, epoch, _DEFAULT_EPOCHS * epoch, len(pairs.valid) / 10)
+        budget = Budget(options, epoch, (origin.epochs or _DEFAULT_EPOCHS) * epoch, len(pairs.valid) / 10)
         sample = pairs.valid[:: math.ceil(len(pairs.valid) / _PAIRS_ON_THE_WAY)]
 
         def score(_: int | None) -> dict[str, Any]:

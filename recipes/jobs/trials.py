@@ -63,6 +63,7 @@ def _on_rows(model: Any, options: Options) -> Trial:
 
 
 def _on_pairs(model: Any, options: Options) -> Trial:
+    options.turns = model.turns
     train, valid = open_parallel(options, "train"), open_parallel(options, "valid")
     if not (train and valid):
         raise InputError("Give --train and --valid, or their _source and _target flags. See --help.")

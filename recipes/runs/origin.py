@@ -69,6 +69,7 @@ class Origin:
     tokenizer: Tokenizer | None = None  # None until one is learned
     new_words: Words = dataclasses.field(default_factory=list)
     embeddings: tuple[str, ReadOptions] | None = None  # what a new model's table starts from
+    epochs: int | None = None  # its architecture's default budget, if it has one
 
     @property
     def saved(self) -> dict[str, Any]:
@@ -143,9 +144,10 @@ def origin_of(options: Options, family: Family, least_dropout: float = 0.0, **de
 
 def _take_defaults(options: Options, origin: Origin) -> None:
     typed = {flag.lstrip("-").partition("=")[0] for flag in options.typed}
-    for rivals in ({"steps", "epochs", "minutes"}, {"batch_size", "batch_tokens"}):
-        typed |= rivals if typed & rivals else set()
+    sizes = {"batch_size", "batch_tokens"}
+    typed |= sizes if typed & sizes else set()
     defaults = origin.config.training_defaults()
+    origin.epochs = defaults.pop("epochs", None)
     if origin.stored:
         defaults |= {"tokenizer": None, "seq_len": origin.seq_len}
     defaults |= {"turns": origin.saved["turns"]} if "turns" in origin.saved else {}

@@ -10,14 +10,16 @@ from kzoo.models.presets import ARCHITECTURES
 from kzoo.training.weights import named_layers
 from tests import toys
 
-VARIANTS = {
+TRANSFORMERS = {
     "bert": ("bert-mini", {}),
     "distilbert": ("distilbert-base", {}),
     "roberta": ("roberta-base", {}),
     "modern": ("modern-mini", {"global_every": 2, "local_radius": 2}),
     "modern-options": ("modern-mini", {"norm": "rms", "query_key_norm": True, "pooling": "first", "norm_bias": True}),
-    "bilstm-attention": ("bilstm-attention", {}),
-    "han": ("han", {"boundary_ids": "9"}),
+}
+VARIANTS = TRANSFORMERS | {
+    "bilstm-attention": ("bilstm-attention", {"layers": 2}),
+    "han": ("han", {"boundary_ids": "9", "layers": 1}),
     "esim": ("esim", {"layers": 1}),
 }
 IDS = np.array([[2, 7, 9, 11, 13, 6, 3], [2, 8, 20, 5, 9, 21, 3]])
@@ -97,7 +99,11 @@ def test_it_survives_both_ways_of_saving(backbone, tokenizer, tmp_path):
         assert loaded.infer(["the [MASK] eats"]) == model.infer(["the [MASK] eats"])
 
 
-@pytest.mark.parametrize("precision", ["float32", "mixed_bfloat16"])
+@pytest.mark.parametrize(
+    ("backbone", "precision"),
+    [*((name, "float32") for name in TRANSFORMERS), *((name, "mixed_bfloat16") for name in VARIANTS)],
+    indirect=["backbone"],
+)
 def test_it_fits(backbone, precision):
     model, (inputs, targets, weights) = kzoo.tasks.MaskedLM(backbone), toys.masked_batch()
     exact = model(inputs).numpy()

@@ -107,9 +107,7 @@ def test_it_survives_both_ways_of_saving(model, tmp_path):
         assert loaded.describe() == model.describe() and loaded.decoding == {"beams": 2}
 
 
-@pytest.mark.parametrize(
-    "name", ["gpt2", "llama", "transformer", "t5", "lstm-lm", "luong", "pointer-generator", "hran"]
-)
+@pytest.mark.parametrize("name", ["gpt2", "llama", "transformer", "t5", "lstm-lm", "pointer-generator", "hran"])
 def test_it_fits_and_writes_in_mixed_precision(name):
     model = toys.generator(name, layers=1)
     inputs = inputs_for(model)

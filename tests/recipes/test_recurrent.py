@@ -41,7 +41,7 @@ def talker(tmp_path_factory):
         f"a {animal} __eou__ nice __eou__ food ? __eou__ {food} __eou__\n" for animal, food in toys.ANIMALS.items()
     )
     (path / "talks.txt").write_text("".join(talks) * 4)
-    flags = f"--train={path}/talks.txt", f"--valid={path}/talks.txt", "--set=max_turns=3", "--steps=100", *NARROW
+    flags = f"--train={path}/talks.txt", f"--valid={path}/talks.txt", "--set=max_turns=3", "--steps=200", *NARROW
     assert translator_train.main([*flags, "--preset=hran", f"--output_dir={path}/run"]) == 0
     return path
 
@@ -49,7 +49,14 @@ def talker(tmp_path_factory):
 def test_chat_keeps_the_turns(talker, recipe, monkeypatch):
     type_in(monkeypatch, "a cow\n\nfood?\n/reset\na dog\nfood?\n")
     assert recipe("chat", f"--model={talker}/run").stdout.split() == ["nice", "grass", "nice", "bones"]
-    scores = json.loads(recipe("evaluate", f"--model={talker}/run", f"--data={talker}/talks.txt").stdout)
+    scores = json.loads(
+        recipe("evaluate", f"--model={talker}/run", f"--data={talker}/talks.txt", "--by_length=9").stdout
+    )
+    assert [(group["words"], group["rows"]) for group in scores["by_length"]] == [
+        ([2, 2], 20),
+        ([3, 3], 20),
+        ([5, 5], 20),
+    ]
     assert scores["perplexity"] < 1.05 and scores["rows"] == 60
 
 

@@ -52,7 +52,7 @@ def recurrent(preset, task, *arguments, **options):
 
 MAKERS = {"classifier": trained_on_replicas, "embedder": embedder}
 MAKERS["han"] = lambda: recurrent("han", kzoo.tasks.Classifier, ["a", "b"])
-MAKERS["summariser"] = lambda: recurrent("pointer-generator", kzoo.tasks.Seq2Seq, seq_len=16)
+MAKERS["summariser"] = lambda: recurrent("pointer-generator", kzoo.tasks.Seq2Seq, seq_len=16, decoding={})
 MAKERS |= {
     name: lambda name=name: kzoo.load(FIXTURES / name)
     for name in ("roberta", "bert_tagger", "modern_answerer", "gpt2", "marian")

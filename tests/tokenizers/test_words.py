@@ -32,9 +32,10 @@ def test_it_is_stored_and_knows_where_its_tokens_stand():
     stored = Tokenizer.from_assets(WORDS.settings(), WORDS.assets())
     rebuilt = keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(WORDS))
     assert stored.fingerprint() == rebuilt.fingerprint() == WORDS.fingerprint()
-    text = " café,  zebra 東"
+    text = " cafe\u0301,  zebra 東"
+    assert WORDS.encode(text)[0] == WORDS.token_to_id("café")
     _, starts, ends = (x.to_list()[0] for x in WORDS.locate([text]))
-    assert [text[start:end] for start, end in zip(starts, ends, strict=True)] == ["café", ",", "zebra", "東"]
+    assert [text[start:end] for start, end in zip(starts, ends, strict=True)] == ["cafe\u0301", ",", "zebra", "東"]
 
 
 ROWS = st.lists(st.sampled_from(["a", "b", "x", "yy", "é", "1"]), max_size=6)
