@@ -117,10 +117,11 @@ def read_ids(model: Any, ids: Ids, pair: Ids | None, limit: int) -> Reading:
         kept = np.array(ids[:limit], np.int32)
         return Reading({"token_ids": kept[None]}, {"decoder": kept}, len(ids) - len(kept))
     if isinstance(model.backbone, EncoderDecoder):
-        whole = [[*[tokenizer.start_id] * tokenizer.opens_texts, *side] for side in (ids, pair or ())]
+        kept_ids = ids[1 + tokenizer.opens_texts - limit :] if model.keeps_end else ids
+        whole = [[*[tokenizer.start_id] * tokenizer.opens_texts, *side] for side in (kept_ids, pair or ())]
         source, written = (np.array([*side[: limit - 1], tokenizer.end_id], np.int32) for side in whole)
         stacks = {"encoder": source, "decoder": np.array([tokenizer.decoder_start_id, *written[:-1]], np.int32)}
-        left_out = sum(map(len, whole)) + 2 - len(source) - len(written)
+        left_out = sum(map(len, whole)) + 2 - len(source) - len(written) + len(ids) - len(kept_ids)
         return Reading({f"{name}_token_ids": row[None] for name, row in stacks.items()}, stacks, left_out, written)
     sides = [x if x is None else tf.RaggedTensor.from_tensor(np.array([x], np.int32)) for x in (ids, pair)]
     packed = classifier_inputs(tokenizer, sides[0], sides[1], limit)

@@ -124,10 +124,12 @@ def scoring_batches(
     batch_size: int,
     fixed_shapes: bool = False,
     source_prefix: str = "",
+    keep_end: bool = False,
 ) -> tf.data.Dataset:
-    """Every pair once, shortest first."""
+    """Every pair once, shortest first. With `keep_end`, a source that is too long loses its start."""
     pairs = sorted(pairs, key=lambda pair: len(pair[1]))
     sides = tokenizer.for_copying([source_prefix + source for source, _ in pairs], [target for _, target in pairs])
+    sides[0] = last_tokens(sides[0], tokenizer, seq_len) if keep_end else sides[0]
     sources, targets = (with_start(side, tokenizer) for side in sides)
 
     def make_batch(rows: tf.Tensor) -> tuple[Any, Any, Any]:
@@ -149,6 +151,11 @@ def with_start(ids: tf.RaggedTensor, tokenizer: Tokenizer) -> tf.RaggedTensor:
     if not tokenizer.opens_texts:
         return ids
     return tf.concat([tf.fill([ids.nrows(), 1], tokenizer.start_id), ids], axis=1)
+
+
+def last_tokens(ids: tf.RaggedTensor, tokenizer: Tokenizer, seq_len: int) -> tf.RaggedTensor:
+    """As many as fit beside the special ones."""
+    return ids[:, 1 + tokenizer.opens_texts - seq_len :]
 
 
 def with_end(ids: tf.RaggedTensor, tokenizer: Tokenizer, width: Any) -> tuple[tf.Tensor, tf.Tensor]:

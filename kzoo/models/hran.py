@@ -30,7 +30,7 @@ class HranConfig(RecurrentTranslatorConfig, BoundariesConfig):
 
     def training_defaults(self) -> dict[str, Any]:
         flags = {"tokenizer": "words", "turns": self.max_turns, "seq_len": 256, "batch_tokens": 4096}
-        return flags | {"best_metric": "loss"}
+        return flags | {"best_metric": "loss", "decoding": {"no_repeat_ngram": 3}}  # beams find only dull replies
 
 
 PRESETS = {"hran": HranConfig()}

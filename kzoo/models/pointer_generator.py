@@ -16,6 +16,7 @@ from kzoo.models.recurrent_translator import Named, RecurrentTranslator, Recurre
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PointerGeneratorConfig(RecurrentTranslatorConfig):
     vocab_size: int = 5000
+    width: int = 128
     attention_width: int = 64
     coverage: bool = True
     coverage_weight: float = 0.2  # of the loss on attending twice to one place

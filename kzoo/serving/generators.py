@@ -44,7 +44,7 @@ def generator_service(model: Any, limits: Limits, texts: list[str], trace: Trace
         return write(tf.ensure_shape(ids.values, [None]), tf.cast(ids.row_splits, tf.int64), options | given)
 
     def from_text(text: Tensor, **options: Tensor) -> Outputs:
-        text, was_longer = cut_text(text, limits, keep_end=model.continues_text)
+        text, was_longer = cut_text(text, limits, keep_end=model.keeps_end)
         found = written(model.read(text), options)
         new = model.spell(found["token_ids"], text)
         return {"text": new, "score": found["score"], "is_cut": found["is_cut"] | was_longer}

@@ -69,6 +69,11 @@ class Generator(TokenTask):
         return logits, losses, metrics | carried_on(inputs, outputs)
 
     @property
+    def keeps_end(self) -> bool:
+        """Whether a text that is too long loses its start."""
+        return self.continues_text
+
+    @property
     def carried_size(self) -> int:
         return self.backbone.carried_size
 
@@ -169,7 +174,7 @@ class Generator(TokenTask):
     def _report_cut(self, cut: int, rows: int) -> None:
         log.warning(
             f"{cut:,} of {rows:,} texts are longer than the model's {self.seq_len} tokens, and are cut to their "
-            f"{'end' if self.continues_text else 'start'}."
+            f"{'end' if self.keeps_end else 'start'}."
         )
 
     def _hear(self, id: np.integer) -> bool:

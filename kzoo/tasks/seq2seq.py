@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from kzoo.data.seeking import require_positive
-from kzoo.data.translation import needed_width, source_inputs, with_end, with_start
+from kzoo.data.translation import last_tokens, needed_width, source_inputs, with_end, with_start
 from kzoo.decoding import Options, search
 from kzoo.decoding.constraints import certainly
 from kzoo.errors import InputError
@@ -96,6 +96,11 @@ class Seq2Seq(Generator):
             return Schedule("inverse_sqrt", warmup=_PAPERS_WARMUP)
         return Schedule("warmup_flat_decay", warmup=0.03, decay=0.8)
 
+    @property
+    def keeps_end(self) -> bool:
+        """The newest turn matters most, unless a prefix or the places of copies count from the start."""
+        return self.turns > 1 and not (self.source_prefix or self.backbone.copies)
+
     def read(self, text: Tensor) -> tf.RaggedTensor:
         tokenizer: Any = self.tokenizer
         return (
@@ -122,7 +127,8 @@ class Seq2Seq(Generator):
     def search(self, ids: tf.RaggedTensor, options: Options, **hooks: Any) -> dict[str, Tensor]:
         tokenizer: Any = self.tokenizer
         limits = self.default_limits(ids) if options.max_new_tokens is None else options.max_new_tokens
-        ids = with_start(ids, tokenizer)
+        is_cut = ids.row_lengths() + tokenizer.opens_texts >= self.seq_len
+        ids = with_start(last_tokens(ids, tokenizer, self.seq_len) if self.keeps_end else ids, tokenizer)
         source, mask = with_end(ids, tokenizer, needed_width(ids, self.seq_len))
         start = tf.fill([tf.shape(source)[0], 1], tokenizer.decoder_start_id)
         inputs = source_inputs(source, mask, tokenizer) | {"decoder_token_ids": start}
@@ -135,4 +141,4 @@ class Seq2Seq(Generator):
             written = found["token_ids"]  # copies count from the end of the backbone's vocabulary
             copied = tf.where(written < tokenizer.vocab_size + spare, tokenizer.pad_id, written - spare)
             found["token_ids"] = tf.where(written < tokenizer.vocab_size, written, copied)
-        return found | {"is_cut": ids.row_lengths() >= self.seq_len}
+        return found | {"is_cut": is_cut}

@@ -12,8 +12,9 @@ from kzoo.errors import InputError
 PRECISIONS = ("auto", "float32", "mixed_bfloat16", "mixed_float16")
 
 
-def choose_precision(precision: str = "auto") -> tuple[str, str]:
-    """A policy's name and the reason for it. "auto" takes bfloat16 only where the hardware has it."""
+def choose_precision(precision: str = "auto", layers: Iterable[keras.layers.Layer] = ()) -> tuple[str, str]:
+    """A policy's name and the reason for it. "auto" takes bfloat16 only where the hardware has it, and on a CPU not
+    for recurrent `layers`, whose small products would cast their weights at every token."""
     if precision not in PRECISIONS:
         raise InputError(f"There is no precision {precision!r}. Choose from {', '.join(PRECISIONS)}.")
     if precision != "auto":
@@ -21,6 +22,8 @@ def choose_precision(precision: str = "auto") -> tuple[str, str]:
     if (policy := keras.config.dtype_policy().name) != "float32":
         return policy, "Keras's global policy"
     device, native = _native_bfloat16()
+    if native and device == "CPU" and any(isinstance(x, keras.layers.LSTMCell | keras.layers.GRUCell) for x in layers):
+        return "float32", "the model is recurrent"
     return (
         ("mixed_bfloat16", f"the {device} has it natively") if native else ("float32", f"the {device} lacks bfloat16")
     )

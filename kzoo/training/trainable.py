@@ -109,7 +109,7 @@ class Trainable(NoSymbolicBuild, keras.Model):
         if accumulate < 1:
             raise InputError(f"accumulate must be 1 or more, not {accumulate}.")
         with self.distribute_strategy.scope():
-            policy, reason = choose_precision(precision)
+            policy, reason = choose_precision(precision, kzoo_layers(self, but=Trainable))
             self.precision_is_auto = precision == "auto"
             if self.precision_is_auto:
                 log.info("Precision: %s (%s)", policy, reason)

@@ -6,11 +6,10 @@ from typing import Any
 
 import kzoo
 from kzoo import InputError
-from kzoo.data.translation import scoring_batches
 from kzoo.io import Corpus, ParallelText, split_sources
 from recipes.cli.command import Options
 from recipes.jobs.rows import read_rows
-from recipes.jobs.scoring import score_by_length, score_rows, score_tokens, score_translations
+from recipes.jobs.scoring import pair_batches, score_by_length, score_rows, score_tokens, score_translations
 from recipes.runs import setup
 
 _MOST_TOKENS = 4096  # in a batch of raw text, where each has a logit for the whole vocabulary
@@ -45,10 +44,7 @@ def _translator(model: Any, options: Options) -> dict[str, Any]:
     settings = {"batch_size": options.batch_size, "precision": options.precision}
     results = model.infer(sources, **settings, **setup.decoding_options(options, model))
     model.compile(precision=options.precision)
-    scores = score_tokens(
-        model,
-        scoring_batches(pairs, model.tokenizer, model.seq_len, options.batch_size, source_prefix=model.source_prefix),
-    )
+    scores = score_tokens(model, pair_batches(model, pairs, options.batch_size))
     translations = [result["text"] for result in results]
     scores |= score_translations(translations, references)
     if options.by_length:

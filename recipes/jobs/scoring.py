@@ -7,7 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.data.classification import encode_targets
+from kzoo.data.translation import scoring_batches
 from kzoo.io import Examples, Questions, Tagged
+from kzoo.io.parallel import Pair
 from kzoo.tasks import Classifier, SpanAnswerer, Tagger, Task
 
 _ROUGES = ("rouge1", "rouge2", "rougeL")
@@ -18,6 +20,13 @@ def score_tokens(model: Task, batches: tf.data.Dataset, bytes_per_token: float |
     scores.pop("smoothing", None)
     bits = {"bits_per_byte": scores["loss"] / math.log(2) / bytes_per_token} if bytes_per_token else {}
     return {"loss": scores["loss"], "perplexity": math.exp(min(scores["loss"], 700))} | bits | scores
+
+
+def pair_batches(model: Any, pairs: list[Pair], rows: int, fixed_shapes: bool = False) -> tf.data.Dataset:
+    """For `score_tokens`, with the sources as the model reads them when it writes."""
+    return scoring_batches(
+        pairs, model.tokenizer, model.seq_len, rows, fixed_shapes, model.source_prefix, model.keeps_end
+    )
 
 
 def score_translations(translations: list[str], references: list[str]) -> dict[str, Any]:

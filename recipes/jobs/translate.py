@@ -6,7 +6,6 @@ import shlex
 from typing import Any
 
 import kzoo
-from kzoo.data.translation import scoring_batches
 from kzoo.io.parallel import Pair
 from kzoo.tasks import Seq2Seq
 from kzoo.training import Averaging, Checkpoint
@@ -14,7 +13,7 @@ from kzoo.training.cluster import is_chief
 from recipes.cli import console
 from recipes.cli.command import Options
 from recipes.jobs.parallel_text import read_pairs
-from recipes.jobs.scoring import score_tokens, score_translations
+from recipes.jobs.scoring import pair_batches, score_tokens, score_translations
 from recipes.runs import folder, setup, training
 from recipes.runs.budget import Budget
 from recipes.runs.origin import generators, origin_of, require_fit
@@ -128,9 +127,7 @@ def _score(model: Any, pairs: list[Pair], options: Options, **decoding: Any) -> 
     sources, references = map(list, zip(*pairs, strict=True))
     translations = model.generate(sources, **decoding)
     rows = 32 * model.distribute_strategy.num_replicas_in_sync
-    scores = score_tokens(
-        model, scoring_batches(pairs, model.tokenizer, model.seq_len, rows, bool(options.tpu), model.source_prefix)
-    )
+    scores = score_tokens(model, pair_batches(model, pairs, rows, bool(options.tpu)))
     examples = [
         "  source:    {}\n  model:     {}\n  reference: {}".format(*map(_one_line, texts))
         for texts in zip(sources[:3], translations, references, strict=False)

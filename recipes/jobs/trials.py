@@ -10,7 +10,6 @@ import tensorflow as tf
 import kzoo
 from kzoo import InputError
 from kzoo.data.batching import by_length
-from kzoo.data.translation import scoring_batches
 from kzoo.data.windows import classifier_inputs
 from kzoo.io import Corpus, read_inputs, split_sources
 from kzoo.tasks.task import DEFAULT_SEQ_LEN
@@ -18,7 +17,7 @@ from recipes.cli.command import Options
 from recipes.jobs.labelled import columns_of
 from recipes.jobs.parallel_text import open_parallel
 from recipes.jobs.rows import read_rows
-from recipes.jobs.scoring import score_rows, score_tokens, score_translations
+from recipes.jobs.scoring import pair_batches, score_rows, score_tokens, score_translations
 from recipes.runs import setup
 
 _ROWS, _TIMED_ROWS = 32, 128
@@ -71,7 +70,7 @@ def _on_pairs(model: Any, options: Options) -> Trial:
     sources, references = map(list, zip(*pairs, strict=True))
     settings = {name: getattr(options, name) for name in ("batch_size", "seed", "cache_dir")}
     batches = kzoo.data.translation(train, tokenizer, seq_len=model.seq_len, source_prefix=prefix, **settings)
-    scored = scoring_batches(pairs, tokenizer, model.seq_len, _ROWS, source_prefix=prefix)
+    scored = pair_batches(model, pairs, _ROWS)
     return Trial(
         batches,
         "bleu",

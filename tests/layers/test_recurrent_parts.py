@@ -25,10 +25,9 @@ def close(actual, expected):
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("queries", [1, 3])
 @pytest.mark.parametrize("name", SCORES)
-def test_each_score(name, queries):
-    query, source = normal(2, queries, 8), normal(2, 6, 8)
+def test_each_score(name):
+    query, source = normal(2, 3, 8), normal(2, 6, 8)
     layer = randomised(layers.ScoredAttention(name), query, source)
     mixed, weights = layer(query, source, PADDED, return_weights=True)
     expected = f.softmax(np.array([SCORES[name](layer.score, q, source[1, :4]) for q in query[1]]))

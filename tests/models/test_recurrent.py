@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import kzoo
+from recipes.jobs.scoring import pair_batches
 from tests import formulas as f
 from tests import toys
 
@@ -155,3 +156,20 @@ def test_what_cannot_work_is_refused(tokenizer):
         toys.backbone("han", boundary_ids=". !")
     with pytest.raises(kzoo.InputError, match="label_smoothing"):
         toys.backbone("pointer-generator", label_smoothing=0.1)
+
+
+def test_a_dialogue_that_is_too_long_keeps_its_newest_turns():
+    model = kzoo.tasks.Seq2Seq(
+        toys.backbone("bahdanau", layers=1), kzoo.tokenizers.Words(list("\nabc")), seq_len=5, turns=3
+    )
+    long, short = model.infer(["c c c\na b\nb", "a b\nb"], max_new_tokens=2)
+    assert long == pytest.approx(short)
+    inputs = next(iter(pair_batches(model, [("c c c\na b\nb", "a")], 1)))[0]
+    assert model.tokenizer.decode(inputs["encoder_token_ids"]) == ["a b\nb </s>"]
+
+
+def test_a_cpu_with_bfloat16_trains_them_in_float32(monkeypatch):
+    monkeypatch.setattr("kzoo.training.precision.cpu_features", lambda: {"avx512_bf16"})
+    for name, expected in (("lstm-lm", "float32"), ("gpt2", "mixed_bfloat16")):
+        (model := toys.generator(name, layers=1)).compile()
+        assert model.precision == expected

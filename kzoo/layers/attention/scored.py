@@ -63,7 +63,4 @@ class ScoredAttention(Part):
             inside, factor = self.window(query, positions, memory["are_tokens"])
             visible &= inside
         weights = softmax_over(self.score(query, memory["keys"], **for_score), visible) * factor
-        shares = tf.cast(weights, values.dtype)
-        if query.shape[1] == 1:  # a batch of products with one row each is slow
-            return tf.reduce_sum(shares[:, 0, :, None] * values, axis=1, keepdims=True), weights
-        return tf.matmul(shares, values), weights
+        return tf.matmul(tf.cast(weights, values.dtype), values), weights

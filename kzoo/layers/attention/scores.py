@@ -31,9 +31,7 @@ class DotScore(Part):
         return source
 
     def call(self, query: Tensor, keys: Tensor) -> Tensor:
-        query *= query.shape[-1] ** -0.5 if self.scaled else 1
-        # A batch of products with one row each is slow.
-        return tf.reduce_sum(query * keys, -1)[:, None] if query.shape[1] == 1 else tf.matmul(query, keys, False, True)
+        return tf.matmul(query * query.shape[-1] ** -0.5 if self.scaled else query, keys, transpose_b=True)
 
 
 @register
