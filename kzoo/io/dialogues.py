@@ -36,11 +36,19 @@ class Dialogue(NamedTuple):
 
     def pairs(self, most: int) -> list[tuple[Turns, str]]:
         """Each turn is a target after the `most` before it; where one role is an assistant's, its turns alone."""
-        turns = [(role, text) for role, text in map(_role_and_text, self.turns) if text and role != "system"]
+        turns = _spoken(self.turns)
         texts, roles = [text for _, text in turns], [role for role, _ in turns]
         answering, whole = _ANSWERING_ROLES.intersection(roles) or set(roles), "\n".join(texts)
         places = (at for at in range(1, len(texts)) if roles[at] in answering)
         return [(Turns.of(texts[max(0, at - most) : at], whole), texts[at]) for at in places]
+
+
+def last_turns(dialogue: Any, most: int) -> str:
+    """The source for the next reply, from a list of turns or from a line in any of the forms."""
+    if not isinstance(dialogue, list):
+        text = as_text(dialogue)
+        dialogue = _json_turns(text) or text.replace(END_OF_TURN, "\n").split("\n")
+    return "\n".join(text for _, text in _spoken(dialogue)[-most:])
 
 
 def dialogue_lines(file: File, options: ReadOptions) -> Iterator[Dialogue] | None:
@@ -52,7 +60,7 @@ def dialogue_lines(file: File, options: ReadOptions) -> Iterator[Dialogue] | Non
     places = ((f"{file.path}, line {number}", line) for number, line in enumerate(lines, 1) if line.strip())
     if format_of(file) == "text" and END_OF_TURN in first and not first.startswith(("{", "[")):
         return (Dialogue(place, line.split(END_OF_TURN)) for place, line in places)
-    if (turns := _json_array(first)) and all(isinstance(turn, str) or _is_turn_object(turn) for turn in turns):
+    if _json_turns(first):
         parsed = ((place, _json_array(line)) for place, line in places)
         return (Dialogue(place, turns or [], "not a JSON array" if turns is None else None) for place, turns in parsed)
     return None
@@ -75,15 +83,23 @@ def dialogues_in(table: Table, column: int) -> Iterator[Dialogue]:
 
 def _json_array(line: str) -> list[Any] | None:
     try:
-        value = json.loads(line, strict=False) if line.lstrip().startswith("[") else None
+        return json.loads(line, strict=False) if line.lstrip().startswith("[") else None
     except (ValueError, RecursionError):
         return None
-    return value
+
+
+def _json_turns(line: str) -> list[Any]:
+    turns = _json_array(line) or []
+    return turns if all(isinstance(turn, str) or _is_turn_object(turn) for turn in turns) else []
 
 
 def _is_turn_object(turn: Any) -> bool:
     """A row of a table may have a text too, but it has no role, or more than these."""
     return isinstance(turn, dict) and len(turn) == 2 and all(turn.keys() & keys for keys in (_TEXT_KEYS, _ROLE_KEYS))
+
+
+def _spoken(turns: list[Any]) -> list[tuple[str, str]]:
+    return [(role, text) for role, text in map(_role_and_text, turns) if text and role != "system"]
 
 
 def _role_and_text(turn: Any) -> tuple[str, str]:

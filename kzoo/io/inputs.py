@@ -1,7 +1,7 @@
 """Texts for a trained model to answer, one for each row of the input."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from kzoo.errors import InputError
 from kzoo.io.cells import as_json, as_text
 from kzoo.io.columns import note_columns, text_columns
+from kzoo.io.dialogues import dialogue_column, dialogue_lines, last_turns
 from kzoo.io.files import File
 from kzoo.io.lines import read_lines
 from kzoo.io.notes import Notes
@@ -36,16 +37,21 @@ def read_inputs(
     paired: bool = False,
     keep_columns: Sequence[str] = (),
     strip: bool = True,
+    turns: int | None = None,
 ) -> Iterator[InputRow]:
     """Streams one row for each row of `source`, or of standard input if that is None. Empty rows count too.
 
     A named source is checked, up to its first row, before this returns. Without `strip`, texts keep their outer
-    spaces and their line ends, so that a place in one is a place in the user's own.
+    spaces and their line ends, so that a place in one is a place in the user's own. With `turns`, a row is a dialogue,
+    and its text is that many of its last turns.
     """
     notes = Notes()
-    rows = _rows(
-        [standard_input()] if source is None else list_files(source, notes), options, paired, keep_columns, notes
-    )
+    files = [standard_input()] if source is None else list_files(source, notes)
+    rows: Iterator[InputRow]
+    if turns:
+        rows = (row for file in files for row in _dialogue_rows(file, options, keep_columns, notes, turns))
+    else:
+        rows = _rows(files, options, paired, keep_columns, notes)
     if strip:
         rows = (InputRow(as_text(row.text), row.pair and as_text(row.pair), row.kept) for row in rows)
     return rows if source is None else chain(list(islice(rows, 1)), rows)
@@ -67,6 +73,18 @@ def _rows(
             yield from _table_rows(open_table(file, options, notes, keep), options, paired, keep, notes)
         else:
             yield from _line_rows(file, options, paired)
+
+
+def _dialogue_rows(
+    file: File, options: ReadOptions, keep: Sequence[str], notes: Notes, turns: int
+) -> Iterator[InputRow]:
+    has_columns = format_of(file) != "text" and not dialogue_lines(file, options)
+    if not (has_columns or options.text_column or keep):
+        yield from (InputRow(last_turns(line, turns)) for line in read_lines(file, options))
+        return
+    table = open_table(file, options, notes, keep)
+    column = table.find(options.text_column, "--text_column") if options.text_column else dialogue_column(table)
+    yield from _table_rows(table, options, False, keep, notes, column, lambda cell: last_turns(cell, turns))
 
 
 def _is_squad(file: File, options: ReadOptions) -> bool:
@@ -99,18 +117,22 @@ def _line_rows(file: File, options: ReadOptions, paired: bool) -> Iterator[Input
 
 
 def _table_rows(
-    table: Table, options: ReadOptions, paired: bool, keep: Sequence[str], notes: Notes
+    table: Table,
+    options: ReadOptions,
+    paired: bool,
+    keep: Sequence[str],
+    notes: Notes,
+    column: int | None = None,
+    read: Callable[[Any], str] = _as_typed,
 ) -> Iterator[InputRow]:
     if not table.columns:
         yield from (InputRow("", "" if paired else None, dict.fromkeys(keep)) for _ in table.rows)
         return
     kept = {name: table.find(name, "--keep_columns") for name in keep}
-    texts = text_columns(table, options, paired)
+    texts = text_columns(table, options, paired) if column is None else [column]
     note_columns(table, notes, texts)
     for row in table.rows:
         if row.fault:
             raise InputError(f"{table.place(row)}: {row.fault}. Mend that row; skipping it would misalign the results.")
         pair = _as_typed(row.cells[texts[1]]) if paired else None
-        yield InputRow(
-            _as_typed(row.cells[texts[0]]), pair, {name: as_json(row.cells[at]) for name, at in kept.items()}
-        )
+        yield InputRow(read(row.cells[texts[0]]), pair, {name: as_json(row.cells[at]) for name, at in kept.items()})

@@ -38,7 +38,8 @@ class Conversation:
     def _source(self, turns: list[str]) -> str:
         """The oldest turns go first, where the model would cut the newest."""
         model: Any = self.model
-        turns = [turn for turn in turns[-getattr(model, "turns", model.seq_len) :] if turn]
+        most = model.seq_len if model.continues_text else model.turns or 1
+        turns = [turn for turn in turns[-most:] if turn]
         while len(turns) > 1 and model.read(tf.constant(["\n".join(turns)])).values.shape[0] >= model.seq_len:
             turns = turns[1:]
         return "\n".join(turns) + "\n" * model.continues_text

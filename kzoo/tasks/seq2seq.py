@@ -59,8 +59,8 @@ class Seq2Seq(Generator):
             backbone, tokenizer, seq_len, defaults.get("decoding") if decoding is None else decoding, **kwargs
         )
         self.source_prefix, self._is_bucketed = source_prefix, False
-        self.turns = defaults.get("turns", 1) if turns is None else turns
-        require_positive(turns=self.turns)
+        self.turns = defaults.get("turns") if turns is None else turns
+        require_positive(turns=1 if turns is None else turns)
 
     def loss_terms(self, targets: Any, logits: Any, weights: Any) -> tuple[Terms, Terms]:
         loss, accuracy, added = smoothed_class_terms(targets, logits, weights, self.backbone.config.label_smoothing)
@@ -99,7 +99,7 @@ class Seq2Seq(Generator):
     @property
     def keeps_end(self) -> bool:
         """The newest turn matters most, unless a prefix or the places of copies count from the start."""
-        return self.turns > 1 and not (self.source_prefix or self.backbone.copies)
+        return (self.turns or 1) > 1 and not (self.source_prefix or self.backbone.copies)
 
     def read(self, text: Tensor) -> tf.RaggedTensor:
         tokenizer: Any = self.tokenizer

@@ -10,6 +10,7 @@ import tensorflow as tf
 from kzoo import InputError, analysis
 from kzoo.analysis.reading import require_heads
 from kzoo.io import read_inputs, read_parses
+from kzoo.io.dialogues import last_turns
 from recipes.cli.command import Options
 from recipes.runs import setup
 
@@ -29,6 +30,7 @@ def run(options: Options) -> None:
         require_heads(model, "A study of a corpus (--data, --parses)")
     rows = _read(model, options) if options.data else [(" ".join(parse.words), None) for parse in parses]
     text, pair = (options.text, options.pair) if options.text is not None else rows[0]
+    text = last_turns(text, model.turns) if getattr(model, "turns", None) else text
     settings = {name: getattr(options, name) for name in ("max_tokens", "probes", "label", "seed")}
     log.info("Explaining the text")
     report = analysis.explain(model, text, pair, steps=options.gradient_steps, **settings)

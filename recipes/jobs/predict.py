@@ -31,6 +31,7 @@ def run(options: Options) -> None:
         paired=paired,
         keep_columns=keep,
         strip=not isinstance(model, Pointing),
+        turns=getattr(model, "turns", None),
     )
     is_typed = options.input is None and sys.stdin.isatty()
     if is_typed:

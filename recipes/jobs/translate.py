@@ -71,7 +71,7 @@ def run(options: Options) -> None:
     if origin.config.published and not decoding.get("temperature"):
         decoding = {"beams": _DECODING["beams"]} | decoding
     own = {"seq_len": origin.seq_len, "decoding": decoding, "source_prefix": options.source_prefix}
-    own["turns"] = options.turns
+    own["turns"] = options.turns or (1 if pairs.are_dialogues else None)
     with strategy.scope():
         model = origin.make_task(lambda x: Seq2Seq(x, pairs.tokenizer, **own), options.seed, keep_head=True)
 

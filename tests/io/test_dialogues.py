@@ -4,7 +4,7 @@ import pytest
 
 import kzoo
 from kzoo.data.pairs import held_out_pairs
-from kzoo.io import ParallelText, ReadOptions
+from kzoo.io import ParallelText, ReadOptions, read_inputs
 
 TALKS = [["Hi.", "Hello!", "Tea?", "Yes, please."], ["Bye.", "So long."]]
 PAIRS = [("Hi.", "Hello!"), ("Hi.\nHello!", "Tea?"), ("Hello!\nTea?", "Yes, please."), ("Bye.", "So long.")]
@@ -28,6 +28,7 @@ def read(path, text, **options):
 def test_each_form_as_windows_saves_it(name, tmp_path):
     text = read(tmp_path / name, "\ufeff" + "\r\n\r\n".join(map(FORMS[name], TALKS)), turns=2)
     assert list(text) == PAIRS and text.turns == 2
+    assert [row.text for row in read_inputs(tmp_path / name, turns=2)] == ["Tea?\nYes, please.", "", "Bye.\nSo long."]
 
 
 def test_only_an_assistants_turns_are_targets(tmp_path):
