@@ -1,6 +1,7 @@
 """Dialogues, as pairs of some turns and the turn that answers them."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +11,7 @@ from kzoo.io.lines import look_ahead, read_lines
 from kzoo.io.names import DIALOGUES, plain
 from kzoo.io.opening import format_of
 from kzoo.io.options import ReadOptions
+from kzoo.io.records import json_values
 from kzoo.io.table import Table
 
 END_OF_TURN = "__eou__"
@@ -52,17 +54,19 @@ def last_turns(dialogue: Any, most: int) -> str:
 
 
 def dialogue_lines(file: File, options: ReadOptions) -> Iterator[Dialogue] | None:
-    """For a file with a dialogue on each line: turns that end in `__eou__`, or a JSON array of turns."""
+    """For a file of lines whose turns end in `__eou__`, or of JSON arrays of turns. A blank line has no turns."""
     if format_of(file) not in ("text", "json"):
         return None
     start, lines = look_ahead(read_lines(file, options))
     first = next((line.strip() for line in start if line.strip()), "")
-    places = ((f"{file.path}, line {number}", line) for number, line in enumerate(lines, 1) if line.strip())
+    places = ((f"{file.path}, line {number}", line) for number, line in enumerate(lines, 1))
     if format_of(file) == "text" and END_OF_TURN in first and not first.startswith(("{", "[")):
-        return (Dialogue(place, line.split(END_OF_TURN)) for place, line in places)
+        return (Dialogue(place, line.split(END_OF_TURN) if line.strip() else []) for place, line in places)
+    if format_of(file) == "json" and re.match(r"\s*\[\s*\[", "".join(start)):
+        items = json_values(file.path, lines)
+        return _from_arrays((f"{file.path}, line {number}", item) for number, item in items)
     if _json_turns(first):
-        parsed = ((place, _json_array(line)) for place, line in places)
-        return (Dialogue(place, turns or [], "not a JSON array" if turns is None else None) for place, turns in parsed)
+        return _from_arrays((place, _json_array(line) if line.strip() else []) for place, line in places)
     return None
 
 
@@ -81,9 +85,14 @@ def dialogues_in(table: Table, column: int) -> Iterator[Dialogue]:
             yield Dialogue(table.place(row), [], row.fault or "no list of turns")
 
 
+def _from_arrays(values: Iterator[tuple[str, Any]]) -> Iterator[Dialogue]:
+    for place, turns in values:
+        yield Dialogue(place, turns) if isinstance(turns, list) else Dialogue(place, [], "not a JSON array")
+
+
 def _json_array(line: str) -> list[Any] | None:
     try:
-        return json.loads(line, strict=False) if line.lstrip().startswith("[") else None
+        return json.loads(line.strip().removesuffix(","), strict=False) if line.lstrip().startswith("[") else None
     except (ValueError, RecursionError):
         return None
 

@@ -78,9 +78,15 @@ def _rows(
 def _dialogue_rows(
     file: File, options: ReadOptions, keep: Sequence[str], notes: Notes, turns: int
 ) -> Iterator[InputRow]:
-    has_columns = format_of(file) != "text" and not dialogue_lines(file, options)
-    if not (has_columns or options.text_column or keep):
+    is_text, names_columns = format_of(file) == "text", options.text_column or keep
+    if is_text and not names_columns:  # with no look ahead, since it may be typed
         yield from (InputRow(last_turns(line, turns)) for line in read_lines(file, options))
+        return
+    if not names_columns and (dialogues := dialogue_lines(file, options)):
+        for place, said, fault in dialogues:
+            if fault:
+                raise _malformed(place, fault)
+            yield InputRow(last_turns(said, turns))
         return
     table = open_table(file, options, notes, keep)
     column = table.find(options.text_column, "--text_column") if options.text_column else dialogue_column(table)
@@ -90,6 +96,10 @@ def _dialogue_rows(
 def _is_squad(file: File, options: ReadOptions) -> bool:
     start = "".join(islice(read_lines(file, options), 50)) if format_of(file) == "json" else ""
     return re.search(r'"paragraphs"\s*:\s*\[\s*{', start) is not None
+
+
+def _malformed(place: str, fault: str) -> InputError:
+    return InputError(f"{place}: {fault}. Mend that row; skipping it would misalign the results.")
 
 
 def _as_typed(cell: Any) -> str:
@@ -133,6 +143,6 @@ def _table_rows(
     note_columns(table, notes, texts)
     for row in table.rows:
         if row.fault:
-            raise InputError(f"{table.place(row)}: {row.fault}. Mend that row; skipping it would misalign the results.")
+            raise _malformed(table.place(row), row.fault)
         pair = _as_typed(row.cells[texts[1]]) if paired else None
         yield InputRow(read(row.cells[texts[0]]), pair, {name: as_json(row.cells[at]) for name, at in kept.items()})

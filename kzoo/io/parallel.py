@@ -103,7 +103,7 @@ class ParallelText:
         self.turns = self._options.turns
         before = "the turn" if self.turns == 1 else f"up to {self.turns} turns"
         self._notes.say(file.path, f"dialogues; each reply is the target of {before} before it (--turns).")
-        for dialogue in dialogues:
+        for dialogue in (dialogue for dialogue in dialogues if dialogue.turns or dialogue.fault):
             if dialogue.fault or not (pairs := dialogue.pairs(self.turns)):
                 yield dialogue.place, "", "", dialogue.fault or "no reply"
             else:

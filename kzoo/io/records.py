@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from kzoo.errors import InputError
@@ -26,7 +27,7 @@ def json_table(path: str, lines: Iterator[str]) -> Table:
     start, lines = look_ahead(lines)
     first = next((line.strip() for line in start if line.strip()), "")
     spans_lines = first.startswith("[") or first == "{"
-    return table_from_records(path, _values(path, lines) if spans_lines else _json_lines(lines))
+    return table_from_records(path, starmap(_record, json_values(path, lines)) if spans_lines else _json_lines(lines))
 
 
 def table_from_records(path: str, records: Iterator[Record], unit: str = "line") -> Table:
@@ -61,8 +62,8 @@ def _json_lines(lines: Iterator[str]) -> Iterator[Record]:
             yield Record(number, {}, "not valid JSON")
 
 
-def _values(path: str, lines: Iterator[str]) -> Iterator[Record]:
-    """Streams the items of an array, or objects that follow one another, holding a block of lines at a time."""
+def json_values(path: str, lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
+    """Streams the items of an array, or objects that follow one another, each with its line's number."""
     text, at, number = "", 0, 1
     in_array = closed = False
     while True:
@@ -89,7 +90,7 @@ def _values(path: str, lines: Iterator[str]) -> Iterator[Record]:
             cause = "the JSON is cut off" if unfinished else f"not valid JSON ({getattr(error, 'msg', 'too large')})"
             line = number + text.count("\n", at, min(stop, len(text) - 1))
             raise InputError(f"{path}, line {line}: {cause}. Mend it or export it again.") from None
-        yield _record(number, value)
+        yield number, value
         number += text.count("\n", at, end)
         at = end
 

@@ -31,6 +31,12 @@ def test_each_form_as_windows_saves_it(name, tmp_path):
     assert [row.text for row in read_inputs(tmp_path / name, turns=2)] == ["Tea?\nYes, please.", "", "Bye.\nSo long."]
 
 
+@pytest.mark.parametrize("text", [json.dumps(TALKS), json.dumps(TALKS, indent=1), ",\n".join(map(json.dumps, TALKS))])
+def test_an_array_of_dialogues(text, tmp_path):
+    assert list(read(tmp_path / "a.json", text, turns=2)) == PAIRS
+    assert [row.text for row in read_inputs(tmp_path / "a.json", turns=1)] == ["Yes, please.", "So long."]
+
+
 def test_only_an_assistants_turns_are_targets(tmp_path):
     roles = ["system", "user", "assistant", "user", "Assistant"]
     messages = [
