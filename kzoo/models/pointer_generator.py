@@ -36,7 +36,7 @@ class PointerGeneratorConfig(RecurrentTranslatorConfig):
 
     def training_defaults(self) -> dict[str, Any]:
         flags = {"tokenizer": "words", "seq_len": 400, "batch_tokens": 6144, "epochs": 5, "max_ratio": 0.0}
-        decoding = {"beams": 4, "length_penalty": 1.5, "no_repeat_ngram": 3}
+        decoding = {"beams": 4, "length_penalty": 1.0, "stopping": "likely", "no_repeat_ngram": 3}
         return flags | {"best_metric": "rougeL", "decoding": decoding}
 
 
