@@ -21,7 +21,7 @@ const VIEWS = {
   ],
   alignment: [
     "Alignment",
-    "Where in the source the translator looks as it writes each token of the target. It is not a word alignment " +
+    "Where in the source the model looks as it writes each token of the target. It is not a word alignment " +
       "that the model was taught, and much weight often rests on punctuation or the end token.",
   ],
   word_weights: [
