@@ -24,7 +24,7 @@ log = logging.getLogger("kzoo")
 _DEFAULT_EPOCHS, _DEFAULT_BATCH_TOKENS = 10, 2048
 _DECODING = {"beams": 4, "length_penalty": 0.6}
 _PAIRS_ON_THE_WAY = 500
-_CAPTION = "On the way, validation translates up to 500 pairs, greedily. The reported scores are for all, with beams."
+_CAPTION = "On the way, validation translates up to 500 pairs, greedily. The final scores are for all, as in predict."
 
 
 def run(options: Options) -> None:
