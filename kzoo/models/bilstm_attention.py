@@ -12,10 +12,10 @@ from kzoo.models.recurrent_encoder import RecurrentEncoder, Shown
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BilstmAttentionConfig(RecurrentConfig):
-    vocab_size: int = 20_000
-    width: int = 128
+    vocab_size: int = 8000
+    width: int = 64
     dropout: float = 0.5
-    word_dropout: float = 0.3
+    word_dropout: float = 0.5
     embedding_init_std: float = 0.02
 
     def parameter_count(self) -> int:
@@ -23,7 +23,7 @@ class BilstmAttentionConfig(RecurrentConfig):
         return self.vocab_size * e + self._stack_count(e, 2) + self.width * (self.width + 2)
 
     def training_defaults(self) -> dict[str, Any]:
-        return {"tokenizer": "words", "epochs": 5}
+        return {"batch_size": 64, "epochs": 7}
 
 
 PRESETS = {"bilstm-attention": BilstmAttentionConfig()}
@@ -35,6 +35,7 @@ class BilstmAttention(RecurrentEncoder):
 
     architecture = "bilstm_attention"
     config_class = BilstmAttentionConfig
+    learning_rate = 3e-3
 
     def __init__(self, config: BilstmAttentionConfig, **kwargs: Any) -> None:
         super().__init__(config, **kwargs)
