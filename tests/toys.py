@@ -38,11 +38,14 @@ TRANSFORMERS = {
 RECURRENT = {
     "lstm-lm": ("lstm-lm", {}),
     "sutskever": ("sutskever", {}),
-    "bahdanau": ("bahdanau", {}),
+    "bahdanau": ("bahdanau", {"layers": 1}),
     "luong": ("luong", {"window": "predicted", "radius": 2}),
-    "luong-options": ("luong", {"window": "monotonic", "radius": 1, "score": "additive", "input_feeding": False}),
-    "pointer-generator": ("pointer-generator", {}),
-    "hran": ("hran", {"boundary_ids": "9", "max_turns": 2}),
+    "luong-options": (
+        "luong",
+        {"window": "monotonic", "radius": 1, "score": "additive", "input_feeding": False, "layers": 1},
+    ),
+    "pointer-generator": ("pointer-generator", {"layers": 1}),
+    "hran": ("hran", {"boundary_ids": "9", "max_turns": 2, "layers": 1}),
 }
 GENERATIVE = TRANSFORMERS | RECURRENT
 

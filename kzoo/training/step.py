@@ -59,13 +59,13 @@ class Step:
             return function
         return tf.function(function, jit_compile=xla, autograph=False, reduce_retracing=True)
 
-    def _train(self, batch: Batch, key: Tensor, rate_factor: Tensor | None, carried: Tensor | None) -> Terms:
+    def _train(self, batch: Batch, key: Tensor, rate_factor: Tensor | None, carried: Tensor | None = None) -> Terms:
         """`key` is [seed, step]."""
         optimizer = self._model.optimizer
         with self._strategy.scope(), _rate_times(optimizer, rate_factor), gradients_already_reduced(optimizer):
             return self._first(self._strategy.run(self._train_replica, (batch, key, carried)))
 
-    def _test(self, batch: Batch, carried: Tensor | None) -> Terms:
+    def _test(self, batch: Batch, carried: Tensor | None = None) -> Terms:
         def terms_of(part: Batch, _: Tensor) -> Terms:
             return in_whole_batch(self._terms(with_carried(part, carried)), part, carried)
 

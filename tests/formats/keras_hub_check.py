@@ -1,5 +1,6 @@
 """Run by test_keras_hub.py, with a Keras that KerasHub imports on."""
 
+import keras
 import keras_hub
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import kzoo
 from kzoo.formats import from_keras_hub, to_keras_hub
 from tests import toys
 
+keras.utils.set_random_seed(0)
 IDS, TEXTS = np.array([[2, 7, 9, 11, 3]]), ["The cats eat", "a playing dog eats bones ."]
 bert = toys.randomised(
     kzoo.tasks.Classifier(toys.backbone("bert-mini"), toys.make_tokenizer(), ["a", "b"], seq_len=12), IDS

@@ -99,7 +99,7 @@ def test_faults(lm, translator, recipe, corpus_file, tmp_path):
         ("--train_target", "translator_train", f"--train_source={corpus_file}"),
         ("has 300", "translator_train", f"--train_source={corpus_file}", "--train_target=short.txt"),
         ("gpt-nano", "lm_train", "--preset=bert-mini"),
-        ("characters, a model folder, or a hub name", "lm_train", "--tokenizer=wordpiece"),
+        ("characters, words, a model folder, or a hub name", "lm_train", "--tokenizer=wordpiece"),
         ("lm_train cannot train", "lm_train", f"--model={translator}"),
         ("bert_finetune cannot train", "bert_finetune", f"--model={lm[0]}", "--train=a.csv"),
         ("no mask token", "bert_pretrain", f"--train={corpus_file}", f"--tokenizer={lm[0]}"),

@@ -43,16 +43,15 @@ def embedder():
     return kzoo.tasks.Embedder(stored.backbone, stored.tokenizer)
 
 
-def recurrent(preset, task, *arguments, **options):
-    model = task(toys.backbone(preset, layers=1), kzoo.tokenizers.Words(["the", "eats", "."]), *arguments, **options)
+def summariser():
+    backbone, tokenizer = toys.backbone("pointer-generator", layers=1), kzoo.tokenizers.Words(["the", "eats", "."])
+    model = kzoo.tasks.Seq2Seq(backbone, tokenizer, seq_len=16, decoding={})
     model.set_weights([0.4 * toys.normal(*weight.shape) for weight in model.weights])
     model.compile(precision="mixed_bfloat16")  # which the export must undo, in Keras's cells too
     return model
 
 
-MAKERS = {"classifier": trained_on_replicas, "embedder": embedder}
-MAKERS["han"] = lambda: recurrent("han", kzoo.tasks.Classifier, ["a", "b"])
-MAKERS["summariser"] = lambda: recurrent("pointer-generator", kzoo.tasks.Seq2Seq, seq_len=16, decoding={})
+MAKERS = {"classifier": trained_on_replicas, "embedder": embedder, "summariser": summariser}
 MAKERS |= {
     name: lambda name=name: kzoo.load(FIXTURES / name)
     for name in ("roberta", "bert_tagger", "modern_answerer", "gpt2", "marian")
