@@ -11,19 +11,17 @@ import tensorflow as tf
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
 
-from kzoo.training.precision import choose_precision, cpu_features
+from kzoo.training.precision import cpu_features
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _PROGRAMS_KEPT = 32
 _CACHE_FLAG = "--tf_xla_persistent_cache"
-_ONEDNN_FLAG = "--xla_cpu_experimental_onednn_custom_call"
 
 
 def tune_process(precision: str = "auto", compiled_dir: str | os.PathLike | None = None) -> None:
     """Call this once, before TensorFlow does anything, with the precision that you will train in. The recipes do.
 
     It stops glibc from handing large buffers back to the kernel after each step, only to fault them in again.
-    For float32 on Intel's AVX-512, it also has XLA multiply through oneDNN, which gains nothing on AMD's AVX2.
     With a `compiled_dir`, what XLA compiles for the CPU is kept there for later runs.
     """
     if platform.libc_ver()[0] == "glibc":
@@ -33,13 +31,6 @@ def tune_process(precision: str = "auto", compiled_dir: str | os.PathLike | None
         libc.mallopt(_M_ARENA_MAX, 1)  # other threads' arenas would map large buffers all the same
     if compiled_dir is not None and _CACHE_FLAG not in os.environ.get("TF_XLA_FLAGS", ""):
         _keep_compiled_code(compiled_dir, precision)  # first: TensorFlow reads this as soon as it lists its devices
-    suits_onednn = {"GenuineIntel", "avx512f"} <= cpu_features() and choose_precision(precision)[0] == "float32"
-    if suits_onednn and _ONEDNN_FLAG not in os.environ.get("XLA_FLAGS", ""):
-        _add_flags("XLA_FLAGS", f"{_ONEDNN_FLAG}=true")
-
-
-def _add_flags(variable: str, flags: str) -> None:
-    os.environ[variable] = f"{os.environ.get(variable, '')} {flags}".strip()
 
 
 def _keep_compiled_code(folder: str | os.PathLike, precision: str) -> None:
@@ -56,7 +47,8 @@ def _keep_compiled_code(folder: str | os.PathLike, precision: str) -> None:
         return  # it only saves time
     has_room = os.access(path, os.W_OK) and shutil.disk_usage(path).free > 2**30  # or XLA would fail the step
     if features and has_room and not set(path) & set('"\\'):
-        _add_flags("TF_XLA_FLAGS", f'{_CACHE_FLAG}_directory="{path}" {_CACHE_FLAG}_device_types=CPU')
+        flags = f'{_CACHE_FLAG}_directory="{path}" {_CACHE_FLAG}_device_types=CPU'
+        os.environ["TF_XLA_FLAGS"] = f"{os.environ.get('TF_XLA_FLAGS', '')} {flags}".strip()
 
 
 def _tidy(folder: Path) -> None:
