@@ -48,7 +48,7 @@ def free_addresses(count: int) -> list[str]:
         return [f"127.0.0.1:{server.getsockname()[1]}" for server in servers]
 
 
-def _share(items: Sequence[Any], index: int, count: int) -> Sequence[Any]:
+def share_of(items: Sequence[Any], index: int, count: int) -> Sequence[Any]:
     return items[index * len(items) // count : (index + 1) * len(items) // count] or [items[index % len(items)]]
 
 
@@ -60,11 +60,11 @@ def _start(program: list[str], addresses: list[str], index: int) -> subprocess.P
     config = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
     environment = os.environ | {"TF_CONFIG": json.dumps(config)}
     if gpus := os.environ.get("CUDA_VISIBLE_DEVICES", _all_gpus()):
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(_share(gpus.split(","), index, len(addresses)))
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(share_of(gpus.split(","), index, len(addresses)))
     # In a session of its own, a worker gets a terminal's Ctrl-C once, from here, and not twice.
     worker = subprocess.Popen(program, env=environment, start_new_session=True)
     if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(worker.pid, _share(sorted(os.sched_getaffinity(0)), index, len(addresses)))
+        os.sched_setaffinity(worker.pid, share_of(sorted(os.sched_getaffinity(0)), index, len(addresses)))
     return worker
 
 

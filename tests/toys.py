@@ -47,12 +47,13 @@ RECURRENT = {
     "pointer-generator": ("pointer-generator", {"layers": 1}),
     "hran": ("hran", {"boundary_ids": "9", "max_turns": 2, "layers": 1}),
 }
-GENERATIVE = TRANSFORMERS | RECURRENT
+COMPOSED = {"xl": ("xl-nano", {"radius": 3, "layers": 1}), "switch": ("switch-nano", {"experts": 2, "layers": 1})}
+GENERATIVE = TRANSFORMERS | RECURRENT | COMPOSED
 
 
 def generator(name, **overrides):
     preset, settings = GENERATIVE[name]
-    task = kzoo.tasks.CausalLM if preset.startswith(("gpt", "lstm")) else kzoo.tasks.Seq2Seq
+    task = kzoo.tasks.CausalLM if preset.startswith(("gpt", "lstm", "xl", "switch")) else kzoo.tasks.Seq2Seq
     tokenizer = kzoo.tokenizers.Characters(" .abcdefghiklmnoprstuwy")
     return task(backbone(preset, vocab_size=tokenizer.vocab_size, **settings | overrides), tokenizer)
 
@@ -105,5 +106,6 @@ def normal(*shape):
 def randomised(layer, *args):
     """The layer, built for these inputs, with weights large enough to show any mistake."""
     layer(*args)
-    layer.set_weights([0.4 * normal(*weight.shape) for weight in layer.weights])
+    for weight in layer.trainable_weights:
+        weight.assign(0.4 * normal(*weight.shape))
     return layer

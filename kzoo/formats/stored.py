@@ -44,7 +44,7 @@ class Stored:
                 raise unbuildable(self.source, error) from None
         weights = named_weights(model)
         shapes, tables = shapes_of(weights), [f"backbone.{name}" for name in backbone.tables_of_positions()]
-        arrays = self.arrays(shapes | dict.fromkeys(tables, (self.config.max_length, backbone.config.width)))
+        arrays = self.arrays(shapes | {name: (self.config.max_length, shapes[name][1]) for name in tables})
         for name in tables if backbone.config.max_length != self.config.max_length else ():
             arrays[name] = np.resize(arrays[name], shapes[name])
         set_arrays(weights, arrays, self.source)

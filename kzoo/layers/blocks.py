@@ -7,10 +7,12 @@ from keras import Layer
 from kzoo.errors import InputError
 from kzoo.layers.dropout import Dropout
 from kzoo.layers.part import Part, Shape, Tensor, build_all, register
-from kzoo.layers.tokens import Tokens, pick, pick_tokens, with_padding
+from kzoo.layers.tokens import Tokens, given_tokens, pick, pick_tokens, with_padding
 
 
-class _Block(Part):
+class Block(Part):
+    """What all blocks share."""
+
     def __init__(
         self,
         attention: Layer,
@@ -34,23 +36,29 @@ class _Block(Part):
 
     def values(self, x: Tensor, source: Tensor | None = None) -> dict[str, Tensor]:
         """What each head mixes when the block is called on `x`, [B, H, S, E], under "self" and "cross"."""
-        own = {"self": self.attention.values(self._enter(self.attention_norm, x))}
+        own = {"self": self.attention.values(self._enter(self.attention_norm, x, {}))}
         return own if source is None else own | {"cross": self.cross_attention.values(source)}
 
-    def _enter(self, norm: Layer | None, x: Tensor) -> Tensor:
-        return norm(x) if self.norm_first and norm is not None else x
+    def _enter(self, norm: Layer | None, x: Tensor, tokens: Tokens) -> Tensor:
+        return given_tokens(norm, x, tokens) if self.norm_first and norm is not None else x
 
-    def _leave(self, norm: Layer | None, x: Tensor, update: Tensor, training: bool) -> Tensor:
+    def _leave(self, norm: Layer | None, x: Tensor, update: Tensor, tokens: Tokens, training: bool) -> Tensor:
         x = x + self.drop(update, training=training)
-        return norm(x) if not self.norm_first and norm is not None else x
+        return given_tokens(norm, x, tokens) if not self.norm_first and norm is not None else x
 
-    def _feed_forward(self, x: Tensor, training: bool) -> Tensor:
-        update = self.feed_forward(self._enter(self.feed_forward_norm, x))
-        return self._leave(self.feed_forward_norm, x, update, training)
+    def _feed_forward(self, x: Tensor, tokens: Tokens, training: bool) -> Tensor:
+        update = given_tokens(self.feed_forward, self._enter(self.feed_forward_norm, x, tokens), tokens)
+        return self._leave(self.feed_forward_norm, x, update, tokens, training)
+
+
+def attended(attention: Layer, return_weights: bool, *inputs: Any, **named: Any) -> tuple[Tensor, Tensor | None]:
+    """The output, and the weights only if they are wanted: an efficient attention has none to hand."""
+    found = attention(*inputs, return_weights=return_weights, **named)
+    return found if return_weights else (found, None)
 
 
 @register
-class EncoderBlock(_Block):
+class EncoderBlock(Block):
     """Self-attention, then a feed-forward layer, each with a residual and a norm (which may be None).
 
     With `norm_first` a norm comes before its sublayer; otherwise it comes after the residual, as in BERT.
@@ -68,18 +76,18 @@ class EncoderBlock(_Block):
         x_mask: Tensor | None = None,
     ) -> Tensor:
         tokens = with_padding(tokens, mask, x_mask)
-        normed = self._enter(self.attention_norm, x)
+        normed = self._enter(self.attention_norm, x, tokens)
         if at is None:
-            update, weights = self.attention(normed, tokens=tokens, return_weights=True)
+            update, weights = attended(self.attention, return_weights, normed, tokens=tokens)
         else:
-            x, queries = pick(x, at), pick(normed, at)
-            update, weights = self.attention(queries, normed, pick_tokens(tokens, at), tokens, return_weights=True)
-        x = self._feed_forward(self._leave(self.attention_norm, x, update, training), training)
+            x, keys, tokens = pick(x, at), tokens, pick_tokens(tokens, at)
+            update, weights = attended(self.attention, return_weights, pick(normed, at), normed, tokens, keys)
+        x = self._feed_forward(self._leave(self.attention_norm, x, update, tokens, training), tokens, training)
         return (x, weights) if return_weights else x
 
 
 @register
-class DecoderBlock(_Block):
+class DecoderBlock(Block):
     """Causal self-attention, then attention to a `source` if the block has that part, then a feed-forward layer.
 
     With `return_weights` the call also returns a dictionary of weights, under "self" and "cross".
@@ -127,27 +135,27 @@ class DecoderBlock(_Block):
         if (source is None) != (self.cross_attention is None):
             raise InputError("A decoder block takes a source if, and only if, it has cross_attention.")
         tokens, weights = with_padding(tokens, mask, x_mask), {}
-        normed = self._enter(self.attention_norm, x)
-        update, weights["self"] = self.attention(normed, tokens=tokens, return_weights=True)
-        x = self._leave(self.attention_norm, x, update, training)
+        normed = self._enter(self.attention_norm, x, tokens)
+        update, weights["self"] = attended(self.attention, return_weights, normed, tokens=tokens)
+        x = self._leave(self.attention_norm, x, update, tokens, training)
         if self.cross_attention is not None:
-            normed = self._enter(self.cross_attention_norm, x)
+            normed = self._enter(self.cross_attention_norm, x, tokens)
             queries = {name: value for name, value in tokens.items() if name != "attention_mask"}  # that one is [T, T]
             keys = with_padding(source_tokens, source_mask)
-            update, weights["cross"] = self.cross_attention(normed, source, queries, keys, return_weights=True)
-            x = self._leave(self.cross_attention_norm, x, update, training)
-        x = self._feed_forward(x, training)
+            update, weights["cross"] = attended(self.cross_attention, return_weights, normed, source, queries, keys)
+            x = self._leave(self.cross_attention_norm, x, update, tokens, training)
+        x = self._feed_forward(x, tokens, training)
         return (x, weights) if return_weights else x
 
     def decode(
         self, x: Tensor, positions: Tensor, state: Any, memory: Any = None, source_tokens: Tokens | None = None
     ) -> tuple[Tensor, Any]:
         """The call for new tokens alone. `state` is its attention's, and `memory` its cross-attention's."""
-        update, state = self.attention.decode(self._enter(self.attention_norm, x), positions, state)
-        x = self._leave(self.attention_norm, x, update, training=False)
+        update, state = self.attention.decode(self._enter(self.attention_norm, x, {}), positions, state)
+        x = self._leave(self.attention_norm, x, update, {}, training=False)
         if self.cross_attention is not None:
             update = self.cross_attention.consult(
-                self._enter(self.cross_attention_norm, x), positions, memory, source_tokens
+                self._enter(self.cross_attention_norm, x, {}), positions, memory, source_tokens
             )
-            x = self._leave(self.cross_attention_norm, x, update, training=False)
-        return self._feed_forward(x, training=False), state
+            x = self._leave(self.cross_attention_norm, x, update, {}, training=False)
+        return self._feed_forward(x, {}, training=False), state

@@ -12,11 +12,19 @@ register = keras.saving.register_keras_serializable(package="kzoo")
 
 
 class Part(keras.layers.Layer):
-    """A layer that keeps each constructor argument in an attribute of the same name, and is saved from those."""
+    """A layer that keeps each constructor argument in an attribute of the same name, and is saved from those.
+
+    A constructor with `**options` takes its base class's arguments too.
+    """
 
     def get_config(self) -> dict[str, Any]:
-        names = [name for name in inspect.signature(type(self).__init__).parameters if name not in ("self", "kwargs")]
-        arguments = {name: keras.saving.serialize_keras_object(getattr(self, name)) for name in names}
+        names: set[str] = set()
+        for kind in (kind for kind in type(self).__mro__ if "__init__" in vars(kind)):
+            names |= (own := inspect.signature(vars(kind)["__init__"]).parameters).keys()
+            if "options" not in own:
+                break
+        names -= {"self", "kwargs", "options"}
+        arguments = {name: keras.saving.serialize_keras_object(getattr(self, name)) for name in sorted(names)}
         return {**super().get_config(), **arguments}
 
     @classmethod

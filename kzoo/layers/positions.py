@@ -39,6 +39,23 @@ class SinusoidalPositions(Part):
 
 
 @register
+class ConcatenatedPositions(Part):
+    """Puts `width` features of sinusoids after each token's own, instead of adding them: [B, T, D + width]"""
+
+    def __init__(self, width: int, base: float = 10_000.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.width, self.base = width, base
+        self.waves = SinusoidalPositions(base, dtype=self.dtype_policy)
+        self.supports_masking = True
+
+    def build(self, x_shape: Shape) -> None:
+        """There are no weights."""
+
+    def call(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
+        return ops.concatenate([x, self.waves(ops.zeros((*ops.shape(x)[:2], self.width), x.dtype), positions)], -1)
+
+
+@register
 class LearnedPositions(Part):
     """Adds a learned vector for each position below `max_length`."""
 

@@ -6,8 +6,11 @@ It is a dictionary, and every entry is optional:
 - `document_ids` [B, T]: tokens see only tokens with the same id.
 - `positions` [B, T]: for rotary positions, causality and windows; 0, 1, 2, ... if absent.
 - `attention_mask` [B, T, S]: anything else, true where a token may look.
+- `earlier` [B, M, D] and `earlier_mask` [B, M]: what came before the row's document 0, for `SegmentAttention`.
 - `spread` [B, T] and `kept` [N]: the vectors come as one row [1, N, D], with no padding. See `without_padding`.
 """
+
+from typing import Any
 
 import tensorflow as tf
 from keras import ops
@@ -27,11 +30,22 @@ def describe_tokens(inputs: dict[str, Tensor]) -> Tokens:
     names = ("padding_mask", "document_ids", "positions", "attention_mask")
     tokens = {name: inputs[name] for name in names if inputs.get(name) is not None}
     if "document_ids" in tokens and "positions" not in tokens:
-        documents = tokens["document_ids"]
-        changed = ops.cast(ops.not_equal(documents, ops.roll(documents, 1, axis=1)), "int32")
-        run = ops.cumsum(changed, axis=1)  # sorted, whatever the ids are
-        tokens["positions"] = counting_positions(documents) - tf.searchsorted(run, run)
+        runs = document_runs(tokens)
+        tokens["positions"] = counting_positions(runs) - tf.searchsorted(runs, runs)
     return tokens
+
+
+def document_runs(tokens: Tokens) -> Tensor | None:
+    """Each token's document, numbered from 0 along the row whatever the ids are: [B, T]. None if it is not packed."""
+    if (documents := tokens.get("document_ids")) is None:
+        return None
+    is_new = ops.not_equal(documents, ops.roll(documents, 1, axis=1)) & (counting_positions(documents) > 0)
+    return ops.cumsum(ops.cast(is_new, "int32"), axis=1)
+
+
+def given_tokens(part: Any, x: Tensor, tokens: Tokens, **others: Any) -> Tensor:
+    """Calls a part that works on each token, with the description if it `takes_tokens`, as batch statistics must."""
+    return part(x, tokens=tokens, **others) if getattr(part, "takes_tokens", False) else part(x, **others)
 
 
 def with_padding(tokens: Tokens | None, *keras_masks: Tensor | None) -> Tokens:

@@ -6,6 +6,8 @@ from kzoo.models.bart import Bart, BartConfig, Marian, MarianConfig
 from kzoo.models.bert import Bert, BertConfig
 from kzoo.models.bert_kin import DistilBert, DistilBertConfig, Roberta, RobertaConfig
 from kzoo.models.bilstm_attention import BilstmAttention, BilstmAttentionConfig
+from kzoo.models.composed_decoder import ComposedDecoder, ComposedDecoderConfig
+from kzoo.models.composed_encoder import ComposedEncoder, ComposedEncoderConfig
 from kzoo.models.decoder import Decoder
 from kzoo.models.encoder import Encoder
 from kzoo.models.encoder_decoder import EncoderDecoder
@@ -34,6 +36,10 @@ __all__ = [
     "BertConfig",
     "BilstmAttention",
     "BilstmAttentionConfig",
+    "ComposedDecoder",
+    "ComposedDecoderConfig",
+    "ComposedEncoder",
+    "ComposedEncoderConfig",
     "Decoder",
     "DistilBert",
     "DistilBertConfig",

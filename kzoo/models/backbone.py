@@ -18,6 +18,8 @@ Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BackboneConfig(Config):
+    reads: ClassVar[str] = "text"  # or "images", "clips" or "vectors", which is also the key of its input
+
     vocab_size: int = 30_522
     layers: int = 12
     width: int = 768
@@ -127,20 +129,24 @@ class Backbone(keras.Model):
         """Runs a stack on embeddings [B, T, D]. Each block takes `arguments`, and the last takes `at` too."""
         outputs = {"hidden_states.0": x} if intermediates else {}
         for index, block in enumerate(blocks):
-            inputs = [x] if source is None else [x, source]
             named = arguments | {"training": training} | ({"at": at} if at is not None and block is blocks[-1] else {})
-            if intermediates:
-                x, weights = block(*inputs, return_weights=True, **named)
-                for kind, values in block.values(*inputs).items():
-                    name = "cross_attention" if kind == "cross" else "attention"
-                    outputs[f"{name}_weights.{index}"] = weights[kind] if isinstance(weights, dict) else weights
-                    outputs[f"{name}_values.{index}"] = values
-                outputs[f"hidden_states.{index + 1}"] = x
-            elif self.recompute and training:
-                x = call_recomputed(block, *inputs, **named)
-            else:
-                x = block(*inputs, **named)
+            x = self._run_block(block, index, [x] if source is None else [x, source], named, outputs)
         return {"sequence_output": x if norm is None else norm(x), **outputs}
+
+    def _run_block(
+        self, block: Any, index: int, inputs: list[Tensor], named: dict[str, Any], intermediates: dict[str, Tensor]
+    ) -> Tensor:
+        """Adds the block's own to any `intermediates`."""
+        if not intermediates:
+            recomputes = self.recompute and named["training"]
+            return call_recomputed(block, *inputs, **named) if recomputes else block(*inputs, **named)
+        x, weights = block(*inputs, return_weights=True, **named)
+        for kind, values in block.values(*inputs).items():
+            name = "cross_attention" if kind == "cross" else "attention"
+            intermediates[f"{name}_weights.{index}"] = weights[kind] if isinstance(weights, dict) else weights
+            intermediates[f"{name}_values.{index}"] = values
+        intermediates[f"hidden_states.{index + 1}"] = x
+        return x
 
     def _parts(self) -> dict[str, keras.layers.Layer]:
         public = {name: value for name, value in vars(self).items() if not name.startswith("_")}

@@ -3,16 +3,18 @@
 import dataclasses
 import json
 import os
-from typing import Any, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 import numpy as np
 
 from kzoo.errors import InputError
 
+Count = Annotated[int, "0 or more"]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """Whole numbers must be positive, other numbers not negative, and dropout and smoothing below 1."""
+    """Whole numbers must be positive, but for a `Count`; other numbers not negative; dropout and smoothing below 1."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -45,6 +47,7 @@ def require_memory(needed_bytes: float, what: str, advice: str) -> None:
 
 
 def _parse(kind: Any, value: Any) -> Any:
+    kind = int if kind == Count else kind
     if not isinstance(value, str) or kind not in (bool, int, float):
         return value
     try:
@@ -61,6 +64,8 @@ def _unmet(name: str, kind: Any, value: Any) -> str | None:
         return None if isinstance(value, bool) else "true or false"
     if kind is str:
         return None if isinstance(value, str) else "text"
+    if kind == Count:
+        return None if type(value) is int and value >= 0 else "a whole number, 0 or more"
     if kind is int:
         return None if type(value) is int and value > 0 else "a whole number above 0"
     is_number = isinstance(value, int | float) and not isinstance(value, bool)

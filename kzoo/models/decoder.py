@@ -71,9 +71,9 @@ class Decoder(Generative):
         """Any padding must come after the prompts."""
         inputs = as_inputs(inputs)
         ids = tf.convert_to_tensor(inputs["token_ids"])
-        state = [block.attention.empty_state(tf.shape(ids)[0], max_length) for block in self.blocks]
-        x, state = self._decode(ids, counting_positions(ids), state)
         lengths = tf.reduce_sum(tf.cast(inputs.get("padding_mask", tf.ones_like(ids)), tf.int32), axis=1)
+        state = [attention.state_for_prompts(lengths, max_length) for attention in self.attentions()["decoder"]]
+        x, state = self._decode(ids, counting_positions(ids), state)
         return self._log_probs(pick(x, lengths[:, None] - 1)), {}, state
 
     def step(self, ids: Tensor, index: Tensor, state: Any, context: Any) -> tuple[Tensor, Any]:

@@ -9,6 +9,8 @@ from kzoo.models import (
     bert,
     bert_kin,
     bilstm_attention,
+    composed_decoder,
+    composed_encoder,
     esim,
     gpt2,
     han,
@@ -23,18 +25,21 @@ from kzoo.models import (
     transformer,
 )
 from kzoo.models.backbone import Backbone, BackboneConfig
+from kzoo.models.parts import PartsConfig
 
 _KINDS = (
     *(bert.Bert, bert_kin.DistilBert, bert_kin.Roberta, modern_bert.ModernBert),
     *(gpt2.Gpt2, llama.Llama),
+    *(composed_encoder.ComposedEncoder, composed_decoder.ComposedDecoder),
     *(transformer.Transformer, t5.T5, bart.Marian, bart.Bart),
     *(bilstm_attention.BilstmAttention, han.Han, esim.Esim, lstm_lm.LstmLM),
     *(sutskever.Sutskever, bahdanau.Bahdanau, luong.Luong, pointer_generator.PointerGenerator, hran.Hran),
 )
 _MODULES = (
-    *(modern_bert, bert, bert_kin, llama, gpt2, transformer, t5, bart),
+    *(modern_bert, bert, bert_kin, llama, gpt2, transformer, t5, bart, composed_encoder, composed_decoder),
     *(bilstm_attention, han, esim, lstm_lm, sutskever, bahdanau, luong, pointer_generator, hran),
 )
+_PARTS = {"attention", "positions", "norm", "norm_first", "feed_forward", "wiring"}
 ARCHITECTURES: dict[str, type[Backbone]] = {kind.architecture: kind for kind in _KINDS}
 _PRESETS: dict[str, BackboneConfig] = {name: config for module in _MODULES for name, config in module.PRESETS.items()}
 
@@ -48,7 +53,12 @@ def preset_config(name: str, **overrides: Any) -> BackboneConfig:
     """A preset's config, with any of its fields changed."""
     if name not in _PRESETS:
         raise InputError(f"There is no preset {name!r}. Choose from {', '.join(_PRESETS)}.")
-    return _PRESETS[name].replace(**overrides)
+    try:
+        return _PRESETS[name].replace(**overrides)
+    except InputError as error:
+        if isinstance(_PRESETS[name], PartsConfig) or not overrides.keys() & _PARTS:
+            raise
+        raise InputError(f"{error} The presets plain-mini and plain-nano can swap every part.") from None
 
 
 def architecture_of(config: BackboneConfig) -> type[Backbone]:

@@ -59,13 +59,13 @@ class Step:
             return function
         return tf.function(function, jit_compile=xla, autograph=False, reduce_retracing=True)
 
-    def _train(self, batch: Batch, key: Tensor, rate_factor: Tensor | None, carried: Tensor | None = None) -> Terms:
+    def _train(self, batch: Batch, key: Tensor, rate_factor: Tensor | None, carried: Tensor | None) -> Terms:
         """`key` is [seed, step]."""
         optimizer = self._model.optimizer
         with self._strategy.scope(), _rate_times(optimizer, rate_factor), gradients_already_reduced(optimizer):
             return self._first(self._strategy.run(self._train_replica, (batch, key, carried)))
 
-    def _test(self, batch: Batch, carried: Tensor | None = None) -> Terms:
+    def _test(self, batch: Batch, carried: Tensor | None) -> Terms:
         def terms_of(part: Batch, _: Tensor) -> Terms:
             return in_whole_batch(self._terms(with_carried(part, carried)), part, carried)
 
@@ -107,6 +107,7 @@ class Step:
             tape.watch(values)
             losses, terms = self._run(batch, values, tf.unstack(seeds), training=True)
             counts = counts or {name: count for name, (_, count) in losses.items()}
+            counts = dict.fromkeys(losses, counts["loss"]) | counts  # what layers add in training alone
             loss = tf.add_n([tf.math.divide_no_nan(total, counts[name]) for name, (total, _) in losses.items()])
             loss = self._model.optimizer.scale_loss(loss)
         found = [(g, w) for g, w in zip(tape.gradient(loss, values), self._weights, strict=True) if g is not None]

@@ -71,6 +71,8 @@ def run(job: str, options: Options) -> int:
     except BrokenPipeError:  # as in `predict | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILURE
+    except ChildProcessError as error:
+        return console.fail(str(error), FAILURE)
     except OSError as error:
         advice = "Nothing saved earlier is harmed: mend that, and run the same command again."
         return console.fail(f"Cannot write {error.filename or 'the output'}: {error.strerror}. {advice}", FAILURE)

@@ -19,6 +19,10 @@ def number(name: str, help: str, default: float | None = None, allow_zero: bool 
     return Flag(_NumberParser(allow_zero), flags.ArgumentSerializer(), name, default, help)
 
 
+def repeated(name: str, help: str) -> Flag:
+    return flags.MultiFlag(flags.ArgumentParser(), flags.ArgumentSerializer(), name, [], help)
+
+
 def switch(name: str, help: str) -> Flag:
     return flags.BooleanFlag(name, False, help)
 
@@ -167,13 +171,7 @@ def training(batches: str = "Default: 32 rows.") -> list[Flag]:
         text("valid", "The same, for validation. By default, some of --train is held out."),
         text("output_dir", "The run's folder, which becomes the model. By default, one in runs/."),
         switch("overwrite", "Start afresh, replacing kzoo's files in --output_dir."),
-        flags.MultiFlag(
-            flags.ArgumentParser(),
-            flags.ArgumentSerializer(),
-            "set",
-            [],
-            "key=value, for any field of the model's config. Repeat it for several.",
-        ),
+        repeated("set", "key=value, for any field of the model's config. Repeat it for several."),
         whole("steps", "Train for this many steps. Give one of --steps, --epochs and --minutes."),
         number("epochs", "Train for this many passes over the data."),
         number("minutes", "Train for about this long."),

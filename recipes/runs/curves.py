@@ -1,11 +1,13 @@
 """A run's pictures."""
 
 import io
+import statistics
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 _TRAINING, _VALIDATION, _BASELINE = "#0072B2", "#D55E00", "#666666"  # safe for colour-blind readers
+_SETTINGS = (_TRAINING, _VALIDATION, "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 
 
 def draw_curves(rows: list[dict[str, float]], metric: str, baseline: float | None = None, caption: str = "") -> bytes:
@@ -46,6 +48,33 @@ def draw_pruning(points: dict[int, float], kept: int, tuned: float | None, metri
     axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
     axes.grid(alpha=0.25)
     axes.legend()
+    return _png(figure)
+
+
+def draw_comparison(
+    curves: dict[str, list[dict[int, float]]], scores: dict[str, dict[str, list[float]]], metric: str
+) -> bytes:
+    """A PNG of each setting's validation `metric` by step, and of each seed's `scores`, which go by column."""
+    figure = Figure(figsize=(6 + 3.2 * len(scores), max(4, 0.4 * len(curves))), dpi=110, layout="constrained")
+    first, *others = figure.subplots(1, 1 + len(scores), width_ratios=[2, *[1] * len(scores)])
+    for row, (name, seeds) in enumerate(curves.items()):
+        colour, line = _SETTINGS[row % len(_SETTINGS)], ("-", "--", ":")[row // len(_SETTINGS) % 3]
+        steps = sorted({step for seed in seeds for step in seed})
+        values = [[seed[step] for seed in seeds if step in seed] for step in steps]
+        first.plot(steps, list(map(statistics.mean, values)), line, color=colour, marker=".", label=f" {name}")
+        first.fill_between(steps, list(map(min, values)), list(map(max, values)), color=colour, alpha=0.2, linewidth=0)
+        for axes, column in zip(others, scores.values(), strict=True):
+            axes.plot(column[name], [row] * len(column[name]), "o", color=colour, alpha=0.8)
+    first.set(xlabel="step", title=f"validation {metric.replace('_', ' ')}: the seeds' mean and range")
+    first.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    for text in first.legend().get_texts():
+        text.set_parse_math(False)
+    for axes, title in zip(others, scores, strict=True):
+        axes.set(title=f"{title}, by seed", ylim=(len(curves) - 0.5, -0.5))
+        axes.set_yticks(range(len(curves)), [name * (axes is others[0]) for name in curves], parse_math=False)
+        axes.xaxis.set_major_locator(MaxNLocator(4))
+    for axes in (first, *others):
+        axes.grid(alpha=0.25)
     return _png(figure)
 
 

@@ -23,10 +23,10 @@ log = logging.getLogger("kzoo")
 
 SETTINGS, FLAGS, RESULTS, CARD = "run.json", "flags.txt", "results.json", "README.md"
 METRICS, CURVES, TENSORBOARD, SEEDS = "metrics.jsonl", "curves.png", "tensorboard", "seeds"
-PRUNING, PRUNING_CURVE = "pruning.json", "pruning.png"
+PRUNING, PRUNING_CURVE, PACE = "pruning.json", "pruning.png", "pace.json"
 _OWN = (
     *(CONFIG, WEIGHTS, *Tokenizer.all_files(), CHECKPOINTS, FLAGS, RESULTS, CARD),
-    *(METRICS, CURVES, TENSORBOARD, SEEDS, PRUNING, PRUNING_CURVE),
+    *(METRICS, CURVES, TENSORBOARD, SEEDS, PRUNING, PRUNING_CURVE, PACE),
 )
 _OVERWRITING = ".overwriting"  # marks an unfinished run that began with --overwrite
 # These may change on resume, but workers that differed in them would wait for each other.

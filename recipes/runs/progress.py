@@ -2,6 +2,7 @@
 
 import collections
 import datetime
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,12 @@ class Progress(keras.callbacks.Callback):
         self._show, self._tokens_per_step = show, tokens_per_step
         self._recent: collections.deque[tuple[float, ...]] = collections.deque(maxlen=30)
         self._is_compiled = False
+        self._seconds: collections.deque[float] = collections.deque(maxlen=10_000)
+
+    @property
+    def seconds_per_step(self) -> float | None:
+        """The median, so without compiling, validation and checkpoints."""
+        return statistics.median(self._seconds) if self._seconds else None
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if not self._is_compiled:
@@ -26,7 +33,8 @@ class Progress(keras.callbacks.Callback):
             self._is_compiled = True
             return
         run = self.model.run
-        self._recent.append((time.monotonic() - self._started, *run.latest["loss"]))
+        self._seconds.append(time.monotonic() - self._started)
+        self._recent.append((self._seconds[-1], *run.latest["loss"]))
         seconds, total, count = map(sum, zip(*self._recent, strict=True))
         pace = seconds / len(self._recent)
         left = datetime.timedelta(seconds=round(pace * (run.end - run.step)))

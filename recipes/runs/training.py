@@ -20,7 +20,7 @@ from recipes.cli import console
 from recipes.cli.command import Options
 from recipes.runs.budget import Budget
 from recipes.runs.curves import draw_curves
-from recipes.runs.folder import CARD, RESULTS, write_json
+from recipes.runs.folder import CARD, PACE, RESULTS, write_json
 from recipes.runs.logs import RunLog
 from recipes.runs.profiling import Profile
 from recipes.runs.progress import Progress
@@ -69,13 +69,15 @@ def fit(
     mode = "min" if validation.lower_is_better else "max"
     checkpoint = Checkpoint(folder, options.checkpoint_every, monitor=f"val_{validation.metric}", mode=mode)  # type: ignore[arg-type]
     with console.progress() as show:
-        callbacks = [budget, *others, validation, checkpoint]
+        callbacks, progress = [budget, *others, validation, checkpoint], Progress(show, data.facts["tokens_per_step"])
         if is_chief(model.distribute_strategy):
-            callbacks.insert(1, Progress(show, data.facts["tokens_per_step"]))
+            callbacks.insert(1, progress)
             callbacks.append(RunLog(folder, functools.partial(draw_curves, metric=validation.metric, **picture)))
             callbacks[:0] = [Profile(folder)] * options.profile
         started, first_step = time.monotonic(), model.run.step
         model.fit(data, steps_per_epoch=_OPEN_ENDED, callbacks=callbacks, verbose=0)
+    if progress.seconds_per_step:
+        write_json(folder, PACE, {"seconds_per_step": progress.seconds_per_step, "parameters": model.count_params()})
     if steps := model.run.step - first_step:
         seconds = time.monotonic() - started
         log.info(

@@ -21,6 +21,11 @@ VARIANTS = TRANSFORMERS | {
     "bilstm-attention": ("bilstm-attention", {"layers": 2}),
     "han": ("han", {"boundary_ids": "9", "layers": 1}),
     "esim": ("esim", {"layers": 1}),
+    "longformer": ("longformer-mini", {"layers": 1, "radius": 2}),
+    "reformer": ("reformer-mini", {"layers": 1, "radius": 2}),
+    "linear": ("linear-mini", {"layers": 1}),
+    "linformer": ("linformer-mini", {"layers": 1, "rank": 3, "max_length": 128}),
+    "universal": ("universal-mini", {}),
 }
 IDS = np.array([[2, 7, 9, 11, 13, 6, 3], [2, 8, 20, 5, 9, 21, 3]])
 
@@ -72,8 +77,12 @@ def test_intermediates_come_by_name(backbone):
     outputs = backbone(IDS, intermediates=True)
     assert outputs["hidden_states.0"].shape == (2, 7, backbone.token_embedding.width)
     if backbone.heads():  # test_recurrent.py holds the others' intermediates to their formulas
-        assert outputs["hidden_states.2"].shape == (2, 7, 16)
-        close(np.sum(outputs["attention_weights.1"], axis=-1), np.ones((2, 2, 7)))
+        last = backbone.config.layers - 1
+        assert outputs[f"hidden_states.{last + 1}"].shape == (2, 7, 16)
+        weights = outputs[f"attention_weights.{last}"]
+        assert weights.shape == (2, 2, 7, 7)
+        if getattr(backbone.config, "attention", "") != "low_rank":  # whose weights go through its projection
+            close(np.sum(weights, axis=-1), np.ones((2, 2, 7)))
     close(outputs["sequence_output"], backbone(IDS)["sequence_output"])
 
 

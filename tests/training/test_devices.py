@@ -108,7 +108,7 @@ def test_the_whole_step_compiles_under_xla_with_static_shapes(corpus_file, token
     batch = next(iter(data))
     step = model._make_step(batch, data.element_spec, training=True)
     whole = tf.function(step.train, jit_compile=True, autograph=False)
-    hlo = whole.experimental_get_compiler_ir(batch, tf.constant([0, 0], tf.int64), tf.constant(1.0))("hlo")
+    hlo = whole.experimental_get_compiler_ir(batch, tf.constant([0, 0], tf.int64), tf.constant(1.0), None)("hlo")
     assert "while" in hlo and "[<=" not in hlo and "set-dimension-size" not in hlo
 
 

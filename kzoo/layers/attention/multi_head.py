@@ -39,6 +39,7 @@ class MultiHeadAttention(Part):
         dropout: the share of attention weights dropped in training.
     """
 
+    shares_query_and_key = False
     grows_cache = True  # unset while a step is traced for XLA, which compiles again for each shape
     head_gates: Tensor | None = None  # set while heads are ranked: a factor on each one's output, [B or 1, H]
 
@@ -97,7 +98,8 @@ class MultiHeadAttention(Part):
             return layer
 
         self.query = linear("query", width, len(self.head_numbers) * head_width)
-        self.key = linear("key", source_width, len(self.key_head_numbers) * head_width)
+        key_width = len(self.key_head_numbers) * head_width
+        self.key = self.query if self.shares_query_and_key else linear("key", source_width, key_width)
         self.value = linear("value", source_width, self.key.units)
         self.out = linear("out", self.query.units, width)
         parts = self.positions, self.score_bias, self.query_norm, self.key_norm, self.attend
@@ -116,10 +118,20 @@ class MultiHeadAttention(Part):
         source_mask: Tensor | None = None,
     ) -> Tensor:
         tokens = _complete(with_padding(tokens, mask, x_mask), x)
-        source_tokens = tokens if source is None else _complete(with_padding(source_tokens, source_mask), source)
-        memory = self.remember(x if source is None else source, source_tokens)
-        output, weights = self.recall(x, memory, tokens, source_tokens, training)
+        if source is None:
+            source, source_tokens = self._own_source(x, tokens)
+        else:
+            source_tokens = _complete(with_padding(source_tokens, source_mask), source)
+        memory = self.remember(source, source_tokens)
+        output, weights = self.recall(x, memory, tokens, source_tokens, training, return_weights)
         return (output, weights) if return_weights else output
+
+    def _own_source(self, x: Tensor, tokens: Tokens) -> tuple[Tensor, Tokens]:
+        return x, tokens
+
+    def choices(self, x: Tensor, tokens: Tokens) -> Tokens:
+        """Whatever it decides from `x` by a threshold. Added to `tokens`, these hold for a rounded `x` too."""
+        return {}
 
     def remember(self, source: Tensor, source_tokens: Tokens) -> Memory:
         """The keys and values of `source`."""
@@ -129,21 +141,37 @@ class MultiHeadAttention(Part):
         return {"key": heads_first(key), "value": heads_first(self._split_heads(self.value(source), source_tokens))}
 
     def recall(
-        self, x: Tensor, memory: Memory, tokens: Tokens, source_tokens: Tokens, training: bool = False
+        self,
+        x: Tensor,
+        memory: Memory,
+        tokens: Tokens,
+        source_tokens: Tokens,
+        training: bool = False,
+        return_weights: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """The output [B, T, D] and the weights of attention from `x` to what `remember` gave."""
-        query = self._split_heads(self.query(x), tokens, self.query_norm)  # [B, T, H, E]
-        if self.positions is not None:
-            query = self.positions(query, tokens["positions"])
-        visible = self.visible(tokens, source_tokens)
-        bias = None if self.score_bias is None else self.score_bias(tokens["positions"], source_tokens["positions"])
-        if self.kept_heads:  # the bias is shared with other layers, and the groups of queries may be uneven
-            bias = None if bias is None else tf.gather(bias, self.head_numbers, axis=1)
+        """The output [B, T, D] of attention from `x` to what `remember` gave, and its weights if they are asked for."""
+        if self.kept_heads:  # the groups of queries may be uneven
             memory = {name: self._for_each_head(value) for name, value in memory.items()}
-        mixed, weights = self.attend.mix(query, memory["key"], memory["value"], visible, training, bias)
+        mixed, weights = self._mix(self._queries(x, tokens), memory, tokens, source_tokens, training, return_weights)
+        return self._joined(mixed, tokens), weights
+
+    def _queries(self, x: Tensor, tokens: Tokens) -> Tensor:
+        query = self._split_heads(self.query(x), tokens, self.query_norm)  # [B, T, H, E]
+        return query if self.positions is None else self.positions(query, tokens.get("positions"))
+
+    def _mix(
+        self, query: Tensor, memory: Memory, tokens: Tokens, keys: Tokens, training: bool, return_weights: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Each head's output [B, T, H, E], and the weights. A variant of attention replaces this."""
+        bias = None if self.score_bias is None else self.score_bias(tokens["positions"], keys["positions"])
+        if self.kept_heads and bias is not None:  # it is shared with other layers
+            bias = tf.gather(bias, self.head_numbers, axis=1)
+        return self.attend.mix(query, memory["key"], memory["value"], self.visible(tokens, keys), training, bias)
+
+    def _joined(self, mixed: Tensor, tokens: Tokens) -> Tensor:
         if self.head_gates is not None:
             mixed *= ops.cast(self.head_gates, mixed.dtype)[:, None, :, None]
-        return self.out(as_one_row(ops.reshape(mixed, (*ops.shape(query)[:2], self.query.units)), tokens)), weights
+        return self.out(as_one_row(ops.reshape(mixed, (*ops.shape(mixed)[:2], self.query.units)), tokens))
 
     def values(self, source: Tensor) -> Tensor:
         """The values of `source` that each head mixes, [B, H, S, E]."""
@@ -169,19 +197,26 @@ class MultiHeadAttention(Part):
         shape = [rows, heads, 0 if self.grows_cache else length, self.key.units // heads]
         return {name: tf.zeros(shape, self.compute_dtype) for name in ("key", "value")}
 
+    def state_for_prompts(self, lengths: Tensor, max_length: Tensor) -> Memory:
+        """What `decode` starts from, for prompts of these `lengths` [B] with any padding after them."""
+        return self.empty_state(tf.size(lengths), max_length)
+
     def decode(self, x: Tensor, positions: Tensor, state: Memory) -> tuple[Tensor, Memory]:
         """Causal attention for new tokens, which enter the cache at their `positions` [B, T].
 
         Whatever the cache holds at later places is hidden, so a prompt's padding needs no mask.
         """
+        tokens = {"positions": positions}
+        state = self._cached(self.remember(x, tokens), positions, state)
+        return self.recall(x, state, tokens, {"positions": tf.range(ops.shape(state["key"])[2])[None]})[0], state
+
+    def _cached(self, new: Memory, positions: Tensor, state: Memory) -> Memory:
         if self.grows_cache:
             state = {name: _with_room(x, positions) for name, x in state.items()}
-        tokens, (rows, heads, length, _) = {"positions": positions}, ops.shape(state["key"])
+        rows, heads, *_ = ops.shape(state["key"])
         axes = tf.range(rows)[:, None, None], tf.range(heads)[:, None], positions[:, None]
-        places = tf.stack([tf.broadcast_to(axis, [rows, heads, tf.shape(x)[1]]) for axis in axes], axis=-1)
-        new = self.remember(x, tokens)
-        state = {name: tf.tensor_scatter_nd_update(state[name], places, new[name]) for name in state}
-        return self.recall(x, state, tokens, {"positions": tf.range(length)[None]})[0], state
+        places = tf.stack([tf.broadcast_to(axis, [rows, heads, tf.shape(new["key"])[2]]) for axis in axes], axis=-1)
+        return {name: tf.tensor_scatter_nd_update(state[name], places, new[name]) for name in state}
 
     def _split_heads(self, x: Tensor, tokens: Tokens, norm: keras.layers.Layer | None = None) -> Tensor:
         x, head_width = as_rows(x, tokens), self.query.units // len(self.head_numbers)

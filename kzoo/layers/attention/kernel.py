@@ -1,0 +1,52 @@
+"""Attention with a kernel in place of the softmax."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from kzoo.errors import InputError
+from kzoo.layers.attention.chunks import summed_products
+from kzoo.layers.attention.dot_product import heads_first
+from kzoo.layers.attention.efficient import EfficientAttention, over_total, with_ones
+from kzoo.layers.attention.multi_head import Memory
+from kzoo.layers.part import Tensor, register
+from kzoo.layers.tokens import Tokens, document_runs
+
+
+@register
+class LinearAttention(EfficientAttention):
+    """Weights in proportion to `φ(query) · φ(key)`, where `φ(x) = elu(x) + 1` (Katharopoulos et al. 2020).
+
+    If `causal`, its state in decoding is one sum for each head, however long the text. It has no weights to drop, so
+    `dropout` does nothing.
+    """
+
+    def __init__(self, heads: int, head_width: int | None = None, **options: Any) -> None:
+        super().__init__(heads, head_width, **options)
+        if self.radius is not None:
+            raise InputError("LinearAttention takes no radius.")
+
+    def _mix_rows(self, query: Tensor, key: Tensor, value: Tensor, tokens: Tokens, training: bool) -> Tensor:
+        key = tf.where(tokens["padding_mask"][:, None, :, None], _features(key), 0.0)
+        return over_total(summed_products(_features(query), key, with_ones(value), document_runs(tokens), self.causal))
+
+    def state_for_prompts(self, lengths: Tensor, max_length: Tensor) -> Memory:
+        heads = len(self.head_numbers)
+        width = self.key.units // heads
+        return {"sums": tf.zeros([tf.size(lengths), heads, width, width + 1]), "prompt_lengths": lengths}
+
+    def decode(self, x: Tensor, positions: Tensor, state: Memory) -> tuple[Tensor, Memory]:
+        tokens = {"positions": positions}
+        new, is_prompt = self.remember(x, tokens), x.shape[1] != 1
+        key = _features(new["key"])
+        if is_prompt:
+            key = tf.where((positions < state["prompt_lengths"][:, None])[:, None, :, None], key, 0.0)
+        state = state | {"sums": state["sums"] + tf.matmul(key, with_ones(new["value"]), transpose_a=True)}
+        if is_prompt:
+            return self.recall(x, new, tokens, tokens)[0], state
+        mixed = over_total(tf.matmul(_features(heads_first(self._queries(x, tokens))), state["sums"]))
+        return self._joined(heads_first(tf.cast(mixed, self.compute_dtype)), tokens), state
+
+
+def _features(x: Tensor) -> Tensor:
+    return tf.nn.elu(tf.cast(x, tf.float32)) + 1

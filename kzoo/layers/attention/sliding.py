@@ -1,0 +1,121 @@
+"""Attention to the tokens nearby: in a fixed window, or over a span that each head learns."""
+
+import functools
+from typing import Any
+
+import tensorflow as tf
+from keras import ops
+
+from kzoo.errors import InputError
+from kzoo.layers.attention.chunks import FAR, Band, Piece, merged, softmax_piece, summed_products
+from kzoo.layers.attention.efficient import EfficientAttention, over_total, with_ones
+from kzoo.layers.masks import HIDDEN
+from kzoo.layers.part import Tensor, register
+from kzoo.layers.tokens import Tokens, document_runs
+
+
+class _Sliding(EfficientAttention):
+    radius: int
+
+    def __init__(self, heads: int, head_width: int | None = None, *, radius: int = 32, **options: Any) -> None:
+        if radius < 1:
+            raise InputError(f"radius must be 1 or more, not {radius}.")
+        super().__init__(heads, head_width, radius=radius, **options)
+
+    def _nearby(self, query: Tensor, key: Tensor, value: Tensor, tokens: Tokens, training: bool) -> Piece:
+        length, runs = ops.shape(query)[2], document_runs(tokens)
+        band = Band(length, self.radius, self.causal)
+        places = tf.range(length)[None] + (0 if runs is None else runs * self.radius)  # other documents lie too far
+        distances = band.distances(places[:, None], tf.where(tokens["padding_mask"], places, FAR)[:, None])
+        bias = tf.where(band.is_near(distances), self._by_distance(distances), HIDDEN)
+        return band.attend(query, key, value, bias, functools.partial(self.attend.drop, training=training))
+
+    def _by_distance(self, distances: Tensor) -> Tensor:
+        """A term on the scores, for distances [B, 1, ...]."""
+        return 0.0
+
+
+@register
+class WindowAttention(_Sliding):
+    """Each token sees those within `radius`, and its document's first `global_tokens` (Beltagy et al. 2020).
+
+    Those see the whole document, unless `causal`, and so serve as its memory. They share the others' projections.
+    """
+
+    def __init__(self, heads: int, head_width: int | None = None, *, global_tokens: int = 0, **options: Any) -> None:
+        super().__init__(heads, head_width, **options)
+        self.global_tokens = global_tokens
+
+    def visible(self, queries: Tokens, keys: Tokens) -> Tensor:
+        ours, theirs = queries["positions"][..., None], keys["positions"][:, None]
+        is_global = (theirs < self.global_tokens) | (ours < self.global_tokens)
+        return super().visible(queries, keys) | (is_global & (theirs <= ours) if self.causal else is_global)
+
+    def _mix_rows(self, query: Tensor, key: Tensor, value: Tensor, tokens: Tokens, training: bool) -> Tensor:
+        query, is_token = self._scaled(query), tokens["padding_mask"]
+        if not self.global_tokens:
+            return self._nearby(query, key, value, tokens, training)[0]
+        is_global, runs = is_token & (tokens["positions"] < self.global_tokens), document_runs(tokens)
+        slots = tf.one_hot(tf.where(is_global, tokens["positions"], -1), self.global_tokens)[:, None]  # [B, 1, T, G]
+        in_document = functools.partial(summed_products, runs=runs, causal=self.causal)
+        ones = tf.ones_like(slots[..., :1])
+        to_global = softmax_piece(
+            in_document(query, key, slots),
+            tf.where(in_document(ones, ones, slots) > 0.5, 0.0, HIDDEN),
+            lambda weights: in_document(weights, slots, value),
+        )
+        nearby = self._nearby(query, key, value, tokens | {"padding_mask": is_token & ~is_global}, training)
+        mixed = merged([nearby, to_global])
+        if self.causal:
+            return mixed
+        scores = tf.where(is_token[:, None, :, None], in_document(key, query, slots), HIDDEN)  # from each global token
+        weights = tf.exp(scores - tf.stop_gradient(_top_in_document(scores, runs)))
+        return tf.where(is_global[:, None, :, None], over_total(in_document(slots, weights, with_ones(value))), mixed)
+
+
+def _top_in_document(scores: Tensor, runs: Tensor | None) -> Tensor:
+    if runs is None:
+        return tf.reduce_max(scores, axis=2, keepdims=True)
+    rows, length = ops.shape(runs)
+    documents = runs + length * tf.range(rows)[:, None]
+    tops = tf.math.unsorted_segment_max(tf.transpose(scores, (0, 2, 1, 3)), documents, rows * length)
+    return tf.transpose(tf.gather(tops, documents), (0, 2, 1, 3))
+
+
+@register
+class SpanAttention(_Sliding):
+    """Each head learns how far it looks (Sukhbaatar et al. 2019).
+
+    Its weights fade to nothing over `ramp` tokens past its span, which is at most `radius - ramp`. Training adds
+    `penalty` times the heads' mean span to the loss. The cost is that of the whole `radius`, whatever the spans are.
+    """
+
+    def __init__(
+        self, heads: int, head_width: int | None = None, *, ramp: int = 16, penalty: float = 2e-6, **options: Any
+    ) -> None:
+        super().__init__(heads, head_width, **options)
+        if not 1 <= ramp <= self.radius:
+            raise InputError(f"ramp must be from 1 to the radius, {self.radius}, not {ramp}.")
+        self.ramp, self.penalty = ramp, penalty
+
+    def build(self, x_shape: tuple[Any, ...], source_shape: tuple[Any, ...] | None = None) -> None:
+        super().build(x_shape, source_shape)
+        self.span_logits = self.add_weight(name="span_logits", shape=(self.heads,), initializer="zeros", autocast=False)
+
+    @property
+    def spans(self) -> Tensor:
+        """In tokens, [H]."""
+        return (self.radius - self.ramp) * tf.gather(tf.sigmoid(self.span_logits), self.head_numbers)
+
+    def _by_distance(self, distances: Tensor) -> Tensor:
+        spans = tf.reshape(self.spans, [-1, *[1] * (distances.shape.rank - 2)])
+        shares = (self.ramp + spans - tf.cast(tf.abs(distances), tf.float32)) / self.ramp
+        return tf.where(shares > 0, tf.math.log(tf.clip_by_value(shares, 1e-12, 1.0)), HIDDEN)
+
+    def _mix_rows(self, query: Tensor, key: Tensor, value: Tensor, tokens: Tokens, training: bool) -> Tensor:
+        if training:
+            self.add_loss(self.penalty * tf.reduce_mean(self.spans))
+        return self._nearby(self._scaled(query), key, value, tokens, training)[0]
+
+    def _step_bias(self, query: Tensor, key: Tensor, positions: Tensor) -> Tensor:
+        return self._by_distance((positions - tf.range(ops.shape(key)[2]))[:, None, None])

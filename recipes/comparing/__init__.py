@@ -1,0 +1,1 @@
+"""What `recipes.compare` is made of."""

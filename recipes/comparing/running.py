@@ -1,0 +1,103 @@
+"""One run of a comparison. Each is a process of its own, so that its memory is its own."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from kzoo import InputError
+from recipes.cli.command import INPUT_FAULT
+from recipes.comparing.plan import Plan, Setting
+from recipes.runs import folder
+
+_MIB = 2**20 if sys.platform == "darwin" else 2**10  # in the unit of `ru_maxrss`
+
+
+@dataclasses.dataclass
+class Run:
+    """Its folder is an ordinary run's. Beside that lie its log and its record, which says what is finished."""
+
+    plan: Plan
+    setting: Setting
+    seed: int
+    root: Path
+    process: subprocess.Popen | None = None
+
+    @property
+    def path(self) -> Path:
+        return self.root / self.setting.folder / f"seed-{self.seed}"
+
+    @property
+    def _arguments(self) -> list[str]:
+        return [self.plan.recipe, *self.plan.shared, *self.setting.flags, f"--seed={self.seed}"]
+
+    def record(self) -> dict[str, Any] | None:
+        """None until it is trained with today's flags."""
+        try:
+            record = json.loads(self.path.with_suffix(".json").read_bytes())
+        except (OSError, ValueError):
+            return None
+        return record if record["arguments"] == self._arguments else None
+
+    def is_done(self) -> bool:
+        record = self.record()
+        return record is not None and not self._unscored(record)
+
+    def _unscored(self, record: dict[str, Any]) -> list[int]:
+        return [] if record["diverged"] else [n for n in self.plan.lengths if str(n) not in record["by_length"]]
+
+    def finish(self, cores: Sequence[int]) -> None:
+        record = self.record() or self._saved(self._trained(cores))
+        for length in self._unscored(record):
+            arguments = ["evaluate", f"--model={self.path}", *self.plan.scoring, f"--seq_len={length}"]
+            record["by_length"][str(length)] = json.loads(self._call(arguments, cores)[0])
+            self._saved(record)
+
+    def _saved(self, record: dict[str, Any]) -> dict[str, Any]:
+        folder.write_json(str(self.path.parent), f"{self.path.name}.json", record)
+        return record
+
+    def _trained(self, cores: Sequence[int]) -> dict[str, Any]:
+        record: dict[str, Any] = {"arguments": self._arguments, "diverged": False, "by_length": {}}
+        try:
+            record["peak_mib"] = self._call([*self._arguments, f"--output_dir={self.path}"], cores)[1]
+        except ChildProcessError as error:
+            if "diverged" not in str(error):
+                raise
+            return record | {"diverged": True}  # that is a result
+        results, pace, settings = (
+            json.loads(file.read_bytes()) if (file := self.path / name).exists() else {}
+            for name in (folder.RESULTS, folder.PACE, folder.SETTINGS)
+        )
+        return record | pace | {"scores": results, "tokenizer": settings.get("tokenizer")}
+
+    def curve(self, metric: str) -> dict[int, float]:
+        file, name = self.path / folder.METRICS, f"val_{metric}"
+        rows = map(json.loads, file.read_bytes().splitlines()) if file.exists() else ()
+        return {row["step"]: row[name] for row in rows if name in row}
+
+    def _call(self, arguments: list[str], cores: Sequence[int]) -> tuple[bytes, float]:
+        """A recipe's standard output, and its peak memory in MiB."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        log = self.path.with_suffix(".log")
+        with log.open("ab") as errors:
+            command = [sys.executable, "-m", f"recipes.{arguments[0]}", *arguments[1:]]
+            # In a session of its own, it gets a terminal's Ctrl-C once, from the comparison, and not twice.
+            process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, start_new_session=True)
+        self.process = process
+        if cores:
+            os.sched_setaffinity(process.pid, cores)
+        assert process.stdout
+        with process.stdout:
+            output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+        self.process, process.returncode = None, os.waitstatus_to_exitcode(status)
+        if process.returncode:
+            said = log.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("Error: ")
+            kind = InputError if process.returncode == INPUT_FAULT else ChildProcessError
+            raise kind(f"{self.setting.name}, seed {self.seed}: {said or 'it was killed.'} Its log is {log}")
+        return output, usage.ru_maxrss / _MIB
