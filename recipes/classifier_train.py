@@ -1,8 +1,9 @@
 """Trains a classifier, a regression, a tagger or a span answerer from scratch.
 
   python -m recipes.classifier_train --train=train.csv --preset=modern-tiny --output_dir=runs/classifier
+  python -m recipes.classifier_train --train=photos/   # a folder of images for each class
 
-The default is three epochs, or 300 steps if that is more. Run the same command again to resume.
+The default is three epochs for text, or 300 steps if that is more. Run the same command again to resume.
 """
 
 import sys
@@ -10,9 +11,11 @@ from collections.abc import Sequence
 
 from recipes.cli import command, flags
 
+_PRESETS = "; bilstm-attention, han, esim; vit-tiny (the default for images), perceiver-tiny, vivit-tiny for clips"
+
 
 def main(argv: Sequence[str]) -> int:
-    definitions = [*flags.training(), *flags.new_encoder(), *flags.classifying(), *flags.reading()]
+    definitions = [*flags.training(), *flags.new_encoder(_PRESETS), *flags.classifying(), *flags.reading()]
     return command.run("classify", command.parse("classifier_train", __doc__, definitions, argv))
 
 

@@ -17,7 +17,8 @@ def main(argv: Sequence[str]) -> int:
     definitions = [
         *flags.training(),
         *flags.new_generator(
-            "gpt-nano (the default), -mini, -small, -base, -large; gpt2, gpt2-medium, -large, -xl; lstm-lm"
+            "gpt-nano (the default), -mini, -small, -base, -large; gpt2, gpt2-medium, -large, -xl; lstm-lm; "
+            "plain-nano, whose parts --set can swap; xl-nano, switch-nano"
         ),
         flags.text("prompt", "What the samples go on from. By default, the start of some held-out text."),
         flags.switch("prepare_only", "Learn the vocabulary and fill the cache, then stop."),

@@ -18,7 +18,10 @@ def main(argv: Sequence[str]) -> int:
     definitions = [
         flags.model("The model to ask"),
         *flags.model_settings(),
-        flags.text("input", "A table, or a file with a text on each line. By default, standard input."),
+        flags.text(
+            "input",
+            "A table, or a file with a text or an image's path on each line, or images. By default, standard input.",
+        ),
         flags.text("keep_columns", "Columns to copy into each result, with commas between."),
         flags.whole("batch_size", "Rows computed at once.", 32),
         flags.precision("float32"),

@@ -19,7 +19,8 @@ def main(argv: Sequence[str]) -> int:
         *flags.parallel_files(),
         *flags.training("By default, --batch_tokens=2048."),
         *flags.new_generator(
-            "transformer-tiny (the default), -base, -big; sutskever, bahdanau, luong, pointer-generator, hran"
+            "transformer-tiny (the default), -base, -big; sutskever, bahdanau, luong, pointer-generator, hran; "
+            "captioner-tiny (the default for a table of images' paths)"
         ),
         flags.source_prefix(),
         flags.number(

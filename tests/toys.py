@@ -1,6 +1,9 @@
 """Tiny models and made-up text."""
 
+import io
+
 import numpy as np
+from PIL import Image
 
 import kzoo
 from kzoo.training.weights import get_arrays, named_weights
@@ -49,6 +52,37 @@ RECURRENT = {
 }
 COMPOSED = {"xl": ("xl-nano", {"radius": 3, "layers": 1}), "switch": ("switch-nano", {"experts": 2, "layers": 1})}
 GENERATIVE = TRANSFORMERS | RECURRENT | COMPOSED
+
+
+_SMALL = {"image_height": 8, "image_width": 12, "patch_size": 4, "layers": 1}
+SEEING = {
+    "vit": ("vit-tiny", _SMALL),
+    "vivit": ("vivit-tiny", _SMALL | {"frames": 4}),
+    "perceiver": ("perceiver-tiny", _SMALL | {"latents": 3}),
+    "vectors": ("vectors-tiny", {"features": 3, "layers": 1, "positions": "none"}),
+    "captioner": ("captioner-tiny", _SMALL),
+}
+
+
+def seer(name, **overrides):
+    """A task on a backbone that reads no text, and three inputs for it."""
+    preset, settings = SEEING[name]
+    if name == "captioner":
+        tokenizer = kzoo.tokenizers.Characters("abcdef ")
+        own = backbone(preset, vocab_size=tokenizer.vocab_size, **settings | overrides)
+        model = kzoo.tasks.Seq2Seq(own, tokenizer, seq_len=8)
+    else:
+        model = kzoo.tasks.Classifier(backbone(preset, **settings | overrides), labels=["a", "b"], dropout=0.0)
+    model.set_weights([0.4 * normal(*weight.shape) for weight in model.weights])
+    if name == "vectors":
+        return model, normal(3, 5, 3)
+    return model, np.random.randint(256, size=(3, *model.backbone.config.size, 3), dtype=np.uint8)
+
+
+def encoded(pixels, form="PNG", **settings):
+    """By Pillow, which kzoo does not use."""
+    Image.fromarray(np.asarray(pixels, np.uint8)).save(file := io.BytesIO(), form, **settings)
+    return file.getvalue()
 
 
 def generator(name, **overrides):

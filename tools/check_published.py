@@ -4,8 +4,8 @@
   .venv-peers/bin/python -m tools.check_published --case=scores --data=FOLDER
 
 models: for each, the token ids, the logits in both directions, the written text, and the memory that loading takes.
---write puts that table into docs/published.md. scores: three models on public data, on both sides. It exits with 1 if
-a limit is missed.
+--write puts that table into docs/published.md. scores: three models on public data, on both sides. vit: the logits of
+the Vision Transformer. It exits with 1 if a limit is missed.
 """
 
 import json
@@ -36,7 +36,7 @@ MODELS = [
 ]
 PAGE = Path(__file__).parent.parent / "docs" / "published.md"
 
-CASE = flags.DEFINE_enum("case", "models", ["models", "scores"], "What to check.")
+CASE = flags.DEFINE_enum("case", "models", ["models", "scores", "vit"], "What to check.")
 NAMES = flags.DEFINE_list("models", MODELS, "Names on the hub, or folders. For one of kzoo's, the export is checked.")
 SETS = flags.DEFINE_list("sets", ["sst2", "xquad", "multi30k"], "The scores to compare.")
 DATA = flags.DEFINE_string("data", "", "A folder with sst2-glue/, xquad/ and multi30k/.")
@@ -44,12 +44,17 @@ WRITE = flags.DEFINE_bool("write", False, "Put the models' table into the docs."
 
 
 def main(_: list[str]) -> int:
-    from tools.published import models, scores
+    from tools.published import models, scores, vision
 
     logging.set_verbosity(logging.WARNING)
+    names, check = {
+        "models": (NAMES.value, models.check),
+        "scores": (SETS.value, lambda name: scores.CHECKS[name](Path(DATA.value))),
+        "vit": (["google/vit-base-patch16-224"], vision.check),
+    }[CASE.value]
     results = []
-    for name in NAMES.value if CASE.value == "models" else SETS.value:
-        results.append(models.check(name) if CASE.value == "models" else scores.CHECKS[name](Path(DATA.value)))
+    for name in names:
+        results.append(check(name))
         print(json.dumps(results[-1]), flush=True)
     if WRITE.value and CASE.value == "models":
         page = PAGE.read_text(encoding="utf-8")

@@ -183,6 +183,25 @@ def write(name: str, class_name: str, tokenizer: Any, settings: dict[str, Any]) 
     )
 
 
+def write_vit() -> None:
+    """With what its processor and it make of a picture that has to be stretched."""
+    folder, size = FIXTURES.parent / "vit", {"height": 8, "width": 12}
+    config = hf.ViTConfig(**ENCODER, image_size=[8, 12], patch_size=4, **labels("crane", "cat", "crane"))
+    model, processor = (
+        hf.ViTForImageClassification(config).eval(),
+        hf.ViTImageProcessor(size=size, image_mean=[0.4] * 3),
+    )
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.4)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    images = torch.randint(256, (2, 19, 15, 3), dtype=torch.uint8)
+    with torch.no_grad():
+        values = processor(list(images.numpy()), return_tensors="pt")["pixel_values"]
+        expected = {"images": images, "pixel_values": values.contiguous(), "logits": model(values).logits}
+    save_file(expected, folder / "expected.safetensors")
+
+
 def main() -> None:
     shutil.rmtree(FIXTURES, ignore_errors=True)
     with tempfile.TemporaryDirectory() as folder:
@@ -190,6 +209,7 @@ def main() -> None:
         for name, (class_name, tokenizer, settings) in models(made["marian"].pad_token_id).items():
             torch.manual_seed(0)
             write(name, class_name, made[tokenizer], settings)
+    write_vit()
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ from kzoo.errors import InputError
 from kzoo.layers.part import Tensor
 from kzoo.models import Decoder, EncoderDecoder
 from kzoo.tasks import Task
+from kzoo.tasks.columns import text_columns
 from kzoo.tasks.inference import changed
-from kzoo.tasks.task import text_columns
 from kzoo.training.precision import precision_of
 from kzoo.training.weights import named_layers
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kzoo.data.seeking import FOREVER, finish, key_of, no_autograph, permutation, seekable
+from kzoo.data.seeking import FOREVER, filled_to, finish, key_of, no_autograph, permutation, seekable
 
 _POOL = 50  # batches whose rows are sorted by length together
 
@@ -33,8 +33,7 @@ def by_length(
     def make_batch(index: tf.Tensor) -> tuple[Any, Any, Any]:
         weight = tf.gather(weights, index)
         if fixed_shapes:
-            filler = [[0, batch_size - tf.size(index)]]
-            index, weight = (tf.ensure_shape(tf.pad(x, filler), [batch_size]) for x in (index, weight))
+            index, weight = filled_to(index, batch_size), filled_to(weight, batch_size)
         return *take(index), weight
 
     def shuffled(epoch: tf.Tensor) -> tf.data.Dataset:

@@ -52,11 +52,7 @@ def classification(
     labels = None if labels is None else [str(label) for label in labels]
     if not isinstance(data, Examples):
         data = read_examples(data, options or ReadOptions(), target=target, labels=labels)
-    labels = list(labels or data.labels)
-    targets = encode_targets(data, labels)
-    weights = _class_weights(data, labels, targets, class_weights)
-    if row_weights is not None:
-        weights *= np.asarray(row_weights, np.float32)
+    facts, weights = targets_and_weights(data, labels, class_weights, row_weights)
     ids, pair_ids = _tokenize(data.texts, tokenizer), _tokenize(data.pairs, tokenizer)
     report_cut(int(np.sum(is_cut(tokenizer, ids, pair_ids, seq_len, windows))), len(data.texts), seq_len, windows)
     lengths = np.minimum(packed_lengths(tokenizer, ids, pair_ids), seq_len * windows)
@@ -67,21 +63,25 @@ def classification(
         if fixed_shapes:
             shape = [batch_size, seq_len] if windows == 1 else [batch_size, windows, seq_len]
             inputs = {name: _pad_to(value, shape) for name, value in inputs.items()}
-        return inputs, tf.gather(targets, index)
+        return inputs, tf.gather(facts["targets"], index)
 
     dataset = by_length(
         take, weights, lengths, batch_size=batch_size, training=training, fixed_shapes=fixed_shapes, seed=seed
     )
-    dataset.facts |= {
-        "task": "classifier",
-        "seq_len": seq_len,
-        "windows": windows,
-        "paired": data.pairs is not None,
-        "labels": labels,
-        "target": data.target,
-        "targets": targets,
-    }
+    dataset.facts |= facts | {"seq_len": seq_len, "windows": windows, "paired": data.pairs is not None}
     return dataset
+
+
+def targets_and_weights(
+    examples: Examples, labels: Sequence[str] | None, class_weights: Any, row_weights: Sequence[float] | None
+) -> tuple[dict[str, Any], np.ndarray]:
+    """What a classifier learns of a data set's targets, and each row's weight."""
+    labels = list(labels or examples.labels)
+    targets = encode_targets(examples, labels)
+    weights = _class_weights(examples, labels, targets, class_weights)
+    if row_weights is not None:
+        weights *= np.asarray(row_weights, np.float32)
+    return {"task": "classifier", "labels": labels, "target": examples.target, "targets": targets}, weights
 
 
 def encode_targets(examples: Examples, labels: Sequence[str]) -> np.ndarray:

@@ -41,14 +41,17 @@ def finish(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset.prefetch(2).with_options(options)
 
 
+def filled_to(x: tf.Tensor, rows: int) -> tf.Tensor:
+    """With rows of zeros after its own."""
+    x = tf.pad(x, [[0, rows - tf.shape(x)[0]]] + [[0, 0]] * (x.shape.rank - 1))
+    return tf.ensure_shape(x, [rows, *x.shape[1:]])
+
+
 def in_full_batches(rows: tf.data.Dataset, batch_size: int, steps: int) -> tf.data.Dataset:
     """Rows of weight 0 keep the last batch's shape, which saves a compilation."""
-
-    def padded(x: tf.Tensor) -> tf.Tensor:
-        x = tf.pad(x, [[0, batch_size - tf.shape(x)[0]]] + [[0, 0]] * (x.shape.rank - 1))
-        return tf.ensure_shape(x, [batch_size, *x.shape[1:]])
-
-    batches = rows.batch(batch_size).map(lambda *batch: tf.nest.map_structure(padded, batch))
+    batches = rows.batch(batch_size).map(
+        lambda *batch: tf.nest.map_structure(lambda x: filled_to(x, batch_size), batch)
+    )
     return finish(batches.apply(tf.data.experimental.assert_cardinality(steps)))
 
 

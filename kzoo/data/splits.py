@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kzoo.errors import InputError
-from kzoo.io import Examples
+from kzoo.io import Examples, Picture
 
 
 def split_examples(examples: Examples, share: float = 0.1, seed: int = 0) -> tuple[Examples, Examples]:
@@ -22,7 +22,7 @@ def split_examples(examples: Examples, share: float = 0.1, seed: int = 0) -> tup
 def split_rows(examples: Examples, share: float, seed: int = 0) -> tuple[list[int], list[int]]:
     groups = collections.defaultdict(list)
     for row, texts in enumerate(zip(examples.texts, examples.pairs or examples.texts, strict=True)):
-        groups[tuple(" ".join(text.casefold().split()) for text in texts)].append(row)
+        groups[tuple(x.digest if isinstance(x, Picture) else " ".join(x.casefold().split()) for x in texts)].append(row)
 
     targets: list[Any] = examples.targets
     labels_of = [{"label": (t,), "labels": t, "number": ()}[examples.target] for t in targets]

@@ -13,7 +13,7 @@ from kzoo.data.cache import TokenCache, require_tokenizer
 from kzoo.data.chunks import Chunks, taking_turns
 from kzoo.data.mixtures import weighted_sources
 from kzoo.data.pairs import count_lengths, find_pairs, tokenize_pairs
-from kzoo.data.seeking import finish, key_of, no_autograph, require_positive, seekable
+from kzoo.data.seeking import filled_to, finish, key_of, no_autograph, require_positive, seekable
 from kzoo.errors import InputError
 from kzoo.io import ParallelText, Source
 from kzoo.io.parallel import Pair
@@ -137,7 +137,7 @@ def scoring_batches(
             source, target = (tf.gather(side, rows)[:, :seq_len] for side in (sources, targets))
             return _batch(source, target, tokenizer, None, seq_len)
         is_row = tf.cast(tf.range(batch_size) < tf.size(rows), tf.float32)
-        rows = tf.ensure_shape(tf.pad(rows, [[0, batch_size - tf.size(rows)]]), [batch_size])
+        rows = filled_to(rows, batch_size)
         inputs, labels, weights = _batch(tf.gather(sources, rows), tf.gather(targets, rows), tokenizer, (seq_len,) * 2)
         return inputs, labels, weights * is_row[:, None]
 
@@ -173,6 +173,13 @@ def source_inputs(ids: tf.Tensor, mask: tf.Tensor, tokenizer: Tokenizer) -> dict
     if tokenizer.copy_places:
         inputs["encoder_token_ids"], inputs["encoder_copy_places"] = _in_vocabulary(ids, tokenizer)
     return inputs
+
+
+def decoder_inputs(target_ids: tf.Tensor, tokenizer: Tokenizer) -> dict[str, tf.Tensor]:
+    """The token before each of the target's."""
+    return {
+        "decoder_token_ids": tf.pad(target_ids[:, :-1], [[0, 0], [1, 0]], constant_values=tokenizer.decoder_start_id)
+    }
 
 
 def _in_vocabulary(ids: tf.Tensor, tokenizer: Tokenizer) -> tuple[tf.Tensor, tf.Tensor]:
@@ -232,7 +239,4 @@ def _batch(
     if tokenizer.copy_places:
         target_ids, places = _in_vocabulary(target_ids, tokenizer)
         inputs["target_copy_places"] = tf.where(places < widths[0] - 1, places, -1)  # the source may have been cut
-    inputs["decoder_token_ids"] = tf.pad(
-        target_ids[:, :-1], [[0, 0], [1, 0]], constant_values=tokenizer.decoder_start_id
-    )
-    return inputs, target_ids, tf.cast(target_mask, tf.float32)
+    return inputs | decoder_inputs(target_ids, tokenizer), target_ids, tf.cast(target_mask, tf.float32)

@@ -33,18 +33,29 @@ def files_in_classes(files: Sequence[File], labels: Sequence[str] | None, notes:
     if any(folders[folder] > len(examples) for folder in above):
         return []
 
-    for entry in dict.fromkeys(file.found_under for file in examples):
-        roots = sorted({os.path.dirname(_folder(file)) for file in examples if file.found_under == entry})
-        if len(roots) > 1:
-            raise InputError(f"{entry} has class folders in several places. Name one of: {listing(roots)}.")
-    entry = examples[0].found_under or ""
-    if len(classes) > 1 and set(map(fold, classes)) <= _SPLITS:
-        raise InputError(f"{entry}: the folders {listing(classes)} are splits, not classes. Name one of them.")
-    notes.say(entry, f"each file is one text, labelled by its folder: {listing(classes)}.")
+    require_classes(examples, "text", notes)
     kept = {file.path for file in examples}
     if others := [file.path for file in files if file.path not in kept]:
-        notes.say(entry, f"left out what is not a text in a class folder: {listing(others, 5)}.")
+        notes.say(
+            examples[0].found_under or "", f"left out what is not a text in a class folder: {listing(others, 5)}."
+        )
     return examples
+
+
+def require_classes(examples: Sequence[File], what: str, notes: Notes) -> None:
+    """Refuses folders that are not plainly the classes of these files, each of which is one `what`."""
+    for entry in filter(None, dict.fromkeys(file.found_under for file in examples)):
+        roots = sorted({os.path.dirname(_folder(file)) for file in examples if file.found_under == entry})
+        if len(roots) > 1:
+            hint = " For folders of frames, pass --preset=vivit-tiny." * (what == "image")
+            raise InputError(f"{entry} has class folders in several places. Name one of: {listing(roots)}.{hint}")
+    entry, classes = examples[0].found_under or examples[0].path, sorted({class_of(file) for file in examples})
+    if len(classes) > 1 and set(map(fold, classes)) <= _SPLITS:
+        raise InputError(f"{entry}: the folders {listing(classes)} are splits, not classes. Name one of them.")
+    notes.say(
+        entry,
+        f"each {'file is one text,' if what == 'text' else f'{what} is'} labelled by its folder: {listing(classes)}.",
+    )
 
 
 def _is_one_class(files: Sequence[File], labels: Sequence[str] | None) -> bool:

@@ -25,9 +25,9 @@ MAX_ALIGNED_FILES = 12
 
 @dataclass
 class Examples:
-    """Texts, or pairs of texts, and their targets."""
+    """Texts, pairs of texts, or `Picture`s, and their targets."""
 
-    texts: list[str]
+    texts: list[Any]
     pairs: list[str] | None
     targets: list[str] | list[tuple[str, ...]] | list[float]
     target: Literal["label", "labels", "number"]
@@ -47,9 +47,9 @@ class Examples:
         return replace(self, texts=pick(self.texts), pairs=pairs, targets=pick(self.targets))
 
 
-class _Raw(NamedTuple):
+class RawExample(NamedTuple):
     place: str
-    texts: list[str]
+    texts: list[Any]
     cell: Any
     fault: str | None = None
 
@@ -71,17 +71,24 @@ def read_examples(
         labels: the labels of the training set or the model, which the targets must be among.
         paired: whether rows must have a second text, or must not. None infers it.
     """
+    notes = Notes()
+    rows = _raw_rows(list_files(source, notes), options, target == "number", labels, paired, notes)
+    return settled_examples(rows, source, options, target, labels)
+
+
+def settled_examples(
+    rows: list[RawExample], source: Source, options: ReadOptions, target: Any, labels: Sequence[str] | None
+) -> Examples:
+    """The usable rows, with their targets checked and each label in one spelling."""
     if target not in ("auto", "label", "labels", "number"):
         raise InputError(f"target must be auto, label, labels or number, not {target!r}.")
-    notes, skipped = Notes(), Skipped()
-    files = list_files(source, notes)
-    rows = _raw_rows(files, options, target == "number", labels, paired, notes)
+    skipped = Skipped()
     if target == "auto":
         target = "labels" if options.label_separator or any(isinstance(row.cell, list) for row in rows) else "label"
     if target == "number":
         check_numbers([row.cell for row in rows], [row.place for row in rows])
 
-    kept: list[_Raw] = []
+    kept: list[RawExample] = []
     for row in rows:
         value = as_number(row.cell) if target == "number" else split_labels(row.cell, options.label_separator)
         if not all(row.texts):
@@ -118,12 +125,15 @@ def _raw_rows(
     labels: Sequence[str] | None,
     paired: bool | None,
     notes: Notes,
-) -> list[_Raw]:
+) -> list[RawExample]:
     if not _has_named_columns(files, options) and (in_classes := files_in_classes(files, labels, notes)):
         if paired:
             raise InputError(f"{in_classes[0].found_under} has one text a file, but pairs are needed. Give a table.")
-        return [_Raw(file.path, [as_text("\n".join(read_lines(file, options)))], class_of(file)) for file in in_classes]
-    rows: list[_Raw] = []
+        return [
+            RawExample(file.path, [as_text("\n".join(read_lines(file, options)))], class_of(file))
+            for file in in_classes
+        ]
+    rows: list[RawExample] = []
     for table in _tables(files, options, notes):
         if table.columns:
             rows += _table_rows(table, options, numeric, paired, notes)
@@ -157,7 +167,9 @@ def _has_label_file(files: list[File], options: ReadOptions) -> bool:
     return any(any(start) and all(re.fullmatch(r"[^\s,;]*|-?\d+,\d+", line) for line in start) for start in starts)
 
 
-def _table_rows(table: Table, options: ReadOptions, numeric: bool, paired: bool | None, notes: Notes) -> Iterator[_Raw]:
+def _table_rows(
+    table: Table, options: ReadOptions, numeric: bool, paired: bool | None, notes: Notes
+) -> Iterator[RawExample]:
     targets = named_label_columns(table, options)
     texts = text_columns(table, options, paired, taken=targets)
     targets = targets or [label_column(table, texts, numeric)]
@@ -170,8 +182,8 @@ def _table_rows(table: Table, options: ReadOptions, numeric: bool, paired: bool 
     for row in table.rows:
         place = table.place(row)
         if row.fault:
-            yield _Raw(place, [""] * len(texts), None, row.fault)
+            yield RawExample(place, [""] * len(texts), None, row.fault)
         elif not row.is_blank:
             cells = [row.cells[column] for column in targets]
             cell = cells[0] if len(cells) == 1 else list(flagged_labels(names, cells, place))
-            yield _Raw(place, [as_text(row.cells[column]) for column in texts], cell)
+            yield RawExample(place, [as_text(row.cells[column]) for column in texts], cell)

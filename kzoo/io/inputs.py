@@ -85,7 +85,7 @@ def _dialogue_rows(
     if not names_columns and (dialogues := dialogue_lines(file, options)):
         for place, said, fault in dialogues:
             if fault:
-                raise _malformed(place, fault)
+                raise malformed(place, fault)
             yield InputRow(last_turns(said, turns))
         return
     table = open_table(file, options, notes, keep)
@@ -98,7 +98,7 @@ def _is_squad(file: File, options: ReadOptions) -> bool:
     return re.search(r'"paragraphs"\s*:\s*\[\s*{', start) is not None
 
 
-def _malformed(place: str, fault: str) -> InputError:
+def malformed(place: str, fault: str) -> InputError:
     return InputError(f"{place}: {fault}. Mend that row; skipping it would misalign the results.")
 
 
@@ -143,6 +143,6 @@ def _table_rows(
     note_columns(table, notes, texts)
     for row in table.rows:
         if row.fault:
-            raise _malformed(table.place(row), row.fault)
+            raise malformed(table.place(row), row.fault)
         pair = _as_typed(row.cells[texts[1]]) if paired else None
         yield InputRow(read(row.cells[texts[0]]), pair, {name: as_json(row.cells[at]) for name, at in kept.items()})

@@ -18,11 +18,12 @@ def listing(items: Collection[object], limit: int = 12) -> str:
 class Notes:
     """Says each thing once, however many files and passes it holds for."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_silent: bool = False) -> None:
         self._said: set[str] = set()
+        self._is_silent = is_silent  # for a first look at what is read again
 
     def say(self, path: str, message: str) -> None:
-        if message not in self._said:
+        if message not in self._said and not self._is_silent:
             self._said.add(message)
             logger.info("%s: %s", path, message)
 

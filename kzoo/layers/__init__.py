@@ -8,6 +8,7 @@ D model width, H heads, E head width, F feed-forward width, V vocabulary, C clas
 from kzoo.layers.adaptive_norms import AdaNorm, PowerNorm
 from kzoo.layers.attention.alignment import SoftAlignment
 from kzoo.layers.attention.dot_product import DotProductAttention
+from kzoo.layers.attention.factorised import FactorisedAttention
 from kzoo.layers.attention.hashed import LshAttention
 from kzoo.layers.attention.kernel import LinearAttention
 from kzoo.layers.attention.low_rank import LowRankAttention
@@ -24,9 +25,11 @@ from kzoo.layers.experts import SwitchFeedForward
 from kzoo.layers.feed_forward import FeedForward, GatedFeedForward
 from kzoo.layers.halting import AdaptiveHalting
 from kzoo.layers.heads import HeadTransform
+from kzoo.layers.latents import LatentBottleneck
 from kzoo.layers.linear import Embedding, Linear
 from kzoo.layers.masks import causal_mask, document_mask, padding_mask, window_mask
 from kzoo.layers.norms import LayerNorm, RMSNorm
+from kzoo.layers.patches import Patches
 from kzoo.layers.positions import (
     ConcatenatedPositions,
     LearnedPositions,
@@ -53,9 +56,11 @@ __all__ = [
     "DotScore",
     "Embedding",
     "EncoderBlock",
+    "FactorisedAttention",
     "FeedForward",
     "GatedFeedForward",
     "HeadTransform",
+    "LatentBottleneck",
     "LayerNorm",
     "LearnedPositions",
     "Linear",
@@ -64,6 +69,7 @@ __all__ = [
     "LshAttention",
     "MonotonicWindow",
     "MultiHeadAttention",
+    "Patches",
     "PowerNorm",
     "PredictedWindow",
     "RMSNorm",

@@ -6,6 +6,7 @@ from kzoo.models.bart import Bart, BartConfig, Marian, MarianConfig
 from kzoo.models.bert import Bert, BertConfig
 from kzoo.models.bert_kin import DistilBert, DistilBertConfig, Roberta, RobertaConfig
 from kzoo.models.bilstm_attention import BilstmAttention, BilstmAttentionConfig
+from kzoo.models.captioner import Captioner, CaptionerConfig
 from kzoo.models.composed_decoder import ComposedDecoder, ComposedDecoderConfig
 from kzoo.models.composed_encoder import ComposedEncoder, ComposedEncoderConfig
 from kzoo.models.decoder import Decoder
@@ -19,11 +20,15 @@ from kzoo.models.llama import Llama, LlamaConfig
 from kzoo.models.lstm_lm import LstmLM, LstmLMConfig
 from kzoo.models.luong import Luong, LuongConfig
 from kzoo.models.modern_bert import ModernBert, ModernBertConfig
+from kzoo.models.perceiver import Perceiver, PerceiverConfig
 from kzoo.models.pointer_generator import PointerGenerator, PointerGeneratorConfig
 from kzoo.models.presets import from_preset, preset_config, preset_names
 from kzoo.models.sutskever import Sutskever, SutskeverConfig
 from kzoo.models.t5 import T5, T5Config
 from kzoo.models.transformer import Transformer, TransformerConfig
+from kzoo.models.vector_encoder import VectorEncoder, VectorEncoderConfig
+from kzoo.models.vit import Vit, VitConfig
+from kzoo.models.vivit import Vivit, VivitConfig
 
 __all__ = [
     "T5",
@@ -36,6 +41,8 @@ __all__ = [
     "BertConfig",
     "BilstmAttention",
     "BilstmAttentionConfig",
+    "Captioner",
+    "CaptionerConfig",
     "ComposedDecoder",
     "ComposedDecoderConfig",
     "ComposedEncoder",
@@ -63,6 +70,8 @@ __all__ = [
     "MarianConfig",
     "ModernBert",
     "ModernBertConfig",
+    "Perceiver",
+    "PerceiverConfig",
     "PointerGenerator",
     "PointerGeneratorConfig",
     "Roberta",
@@ -72,6 +81,12 @@ __all__ = [
     "T5Config",
     "Transformer",
     "TransformerConfig",
+    "VectorEncoder",
+    "VectorEncoderConfig",
+    "Vit",
+    "VitConfig",
+    "Vivit",
+    "VivitConfig",
     "from_preset",
     "preset_config",
     "preset_names",

@@ -18,7 +18,7 @@ Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BackboneConfig(Config):
-    reads: ClassVar[str] = "text"  # or "images", "clips" or "vectors", which is also the key of its input
+    reads: ClassVar[str] = "text"  # or "images", "clips" or "vectors"
 
     vocab_size: int = 30_522
     layers: int = 12
@@ -26,6 +26,10 @@ class BackboneConfig(Config):
     max_length: int = 512
     dropout: float = 0.1
     published: bool = False  # whether its weights were trained elsewhere; training then goes on gently
+
+    @property
+    def input_key(self) -> str:
+        return "token_ids" if self.reads == "text" else self.reads
 
     def row_bytes(self, seq_len: int, recompute: bool) -> int:
         """A floor on the activations that training keeps for one row."""
@@ -182,11 +186,11 @@ class Backbone(keras.Model):
 
 
 def as_inputs(inputs: Any, keys: Sequence[str] = ("token_ids",)) -> dict[str, Tensor]:
-    """A model's input dictionary, from one or from bare ids. `keys` are those of the ids."""
-    inputs = inputs if isinstance(inputs, dict) else {"token_ids": inputs}
+    """A model's input dictionary, from one or from a bare tensor. `keys` are those that it must have."""
+    inputs = inputs if isinstance(inputs, dict) else {keys[0] if "_token" not in keys[0] else "token_ids": inputs}
     for key in keys:
         if key not in inputs:
             raise InputError(f"The inputs need the key {key!r}; they have {', '.join(inputs) or 'none'}.")
         if keras.backend.standardize_dtype(inputs[key].dtype) == "string":
-            raise InputError("A model is called on token ids. For text, use its infer() or its tokenizer's pack().")
+            raise InputError("A model is called on numbers. For strings, use its infer() or its tokenizer's pack().")
     return inputs

@@ -38,6 +38,9 @@ class Composed(Backbone):
 
     def _make_ends(self) -> None:
         """The layers before and after the stack."""
+        self._make_embedding()
+
+    def _make_embedding(self) -> None:
         self.token_embedding = layers.Embedding(
             self.config.vocab_size, self.config.token_width, self.config.width**-0.5
         )

@@ -52,7 +52,7 @@ class Encoder(Backbone):
     def call(
         self, inputs: Any, at: Tensor | None = None, intermediates: bool = False, training: bool = False
     ) -> dict[str, Tensor]:
-        inputs = as_inputs(inputs)
+        inputs = as_inputs(inputs, [self.config.input_key])
         tokens = describe_tokens(inputs)
         x = inputs["input_embeddings"] if "input_embeddings" in inputs else self.embed(inputs, tokens, training)
         outputs = self.encode(x, tokens, None if intermediates else at, intermediates, training)
@@ -66,7 +66,7 @@ class Encoder(Backbone):
         """`pooled_output` alone, with no work on positions that pooling does not read."""
         if not self.pools_first_token:
             return self(inputs, training=training)["pooled_output"]
-        first = ops.zeros_like(inputs["token_ids"][:, :1], dtype="int32")
+        first = ops.zeros((ops.shape(inputs[self.config.input_key])[0], 1), "int32")
         return self.pool(self(inputs, at=first, training=training)["sequence_output"], {})
 
     @property
@@ -88,6 +88,9 @@ class Encoder(Backbone):
         for level in self.levels()[: blocks + 1]:
             for layer in level:
                 layer.trainable = False
+
+    def finetuning_optimizer(self) -> str:
+        return "adamw"
 
     def finetuning_rate(self) -> float:
         """AdamW's, under a head: 3e-5 for BERT-base, the middle of its paper's range. Narrower models take more."""

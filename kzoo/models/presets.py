@@ -1,5 +1,6 @@
 """Architectures and their presets, by name."""
 
+from collections.abc import Collection
 from typing import Any
 
 from kzoo.errors import InputError
@@ -9,6 +10,7 @@ from kzoo.models import (
     bert,
     bert_kin,
     bilstm_attention,
+    captioner,
     composed_decoder,
     composed_encoder,
     esim,
@@ -19,10 +21,14 @@ from kzoo.models import (
     lstm_lm,
     luong,
     modern_bert,
+    perceiver,
     pointer_generator,
     sutskever,
     t5,
     transformer,
+    vector_encoder,
+    vit,
+    vivit,
 )
 from kzoo.models.backbone import Backbone, BackboneConfig
 from kzoo.models.parts import PartsConfig
@@ -34,19 +40,22 @@ _KINDS = (
     *(transformer.Transformer, t5.T5, bart.Marian, bart.Bart),
     *(bilstm_attention.BilstmAttention, han.Han, esim.Esim, lstm_lm.LstmLM),
     *(sutskever.Sutskever, bahdanau.Bahdanau, luong.Luong, pointer_generator.PointerGenerator, hran.Hran),
+    *(vit.Vit, vivit.Vivit, perceiver.Perceiver, captioner.Captioner, vector_encoder.VectorEncoder),
 )
 _MODULES = (
     *(modern_bert, bert, bert_kin, llama, gpt2, transformer, t5, bart, composed_encoder, composed_decoder),
     *(bilstm_attention, han, esim, lstm_lm, sutskever, bahdanau, luong, pointer_generator, hran),
+    *(vit, vivit, perceiver, captioner, vector_encoder),
 )
 _PARTS = {"attention", "positions", "norm", "norm_first", "feed_forward", "wiring"}
 ARCHITECTURES: dict[str, type[Backbone]] = {kind.architecture: kind for kind in _KINDS}
 _PRESETS: dict[str, BackboneConfig] = {name: config for module in _MODULES for name, config in module.PRESETS.items()}
 
 
-def preset_names(kind: type[Backbone] = Backbone) -> list[str]:
-    """Those of all backbones, or of one kind, such as `Encoder`."""
-    return [name for name, config in _PRESETS.items() if issubclass(architecture_of(config), kind)]
+def preset_names(kind: type[Backbone] = Backbone, reads: Collection[str] | None = None) -> list[str]:
+    """Those of all backbones; or of one kind, such as `Encoder`, that read one of `reads`, such as `["text"]`."""
+    suited = (name for name, config in _PRESETS.items() if reads is None or config.reads in reads)
+    return [name for name in suited if issubclass(architecture_of(_PRESETS[name]), kind)]
 
 
 def preset_config(name: str, **overrides: Any) -> BackboneConfig:

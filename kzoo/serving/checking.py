@@ -78,6 +78,7 @@ def check(folder: str, service: Service, xla: bool) -> Checked:
     endless = b"\xff\0 the 1, " * service.limits.max_bytes
     longest |= {name: np.full(x.shape, endless, object) for name, x in longest.items() if x.dtype == object}
     longest |= {name: np.array([2**31 - 1], np.int32) for name in longest.keys() & {"max_new_tokens"}}
+    longest |= service.longest
     (found,) = run_elsewhere({folder: [*requests, (DEFAULT, one, 2), (service.checked, longest, 1)]})
     if lacking := foreign_ops(found["ops"]) + ["XLA"] * (found["needs_xla"] and not xla):
         raise ExportError(

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from kzoo.errors import InputError
 from kzoo.layers.part import Tensor
-from kzoo.serving.guards import Limits, Outputs, cut_text, safe_ids
+from kzoo.serving.guards import Limits, Outputs, cut_text, safe_ids, with_classes
 from kzoo.serving.service import DEFAULT, IDS, TEXT, Service, Signature, ids_example, strings
 
 
@@ -17,15 +17,13 @@ def encoder_service(model: Any, limits: Limits, texts: list[str], pairs: list[st
     if tokenizer is None and model.kind == "masked_lm":
         raise InputError("A MaskedLM with no tokenizer does not know its mask token, so it cannot be served.")
 
-    def named(outputs: Outputs, rows: Tensor) -> Outputs:
-        is_by_class = getattr(model, "labels", None) and outputs.keys() & {"probabilities", "logits"}
-        return outputs | ({"classes": tf.tile([list(model.labels)], [rows, 1])} if is_by_class else {})
-
     def from_texts(names: list[str], columns: list[list[str]]) -> Signature:
         def serve(**inputs: Tensor) -> Outputs:
             kept, were_longer = zip(*(cut_text(inputs[name], limits) for name in names), strict=True)
             answer = model.answer(*kept)
-            return named(answer | {"is_cut": tf.reduce_any([answer["is_cut"], *were_longer], 0)}, tf.size(kept[0]))
+            return with_classes(
+                model, answer | {"is_cut": tf.reduce_any([answer["is_cut"], *were_longer], 0)}, tf.size(kept[0])
+            )
 
         return Signature(serve, dict.fromkeys(names, TEXT), dict(zip(names, map(strings, columns), strict=False)))
 
@@ -40,7 +38,7 @@ def encoder_service(model: Any, limits: Limits, texts: list[str], pairs: list[st
             ends = (ids == tokenizer.end_id) & (tf.range(width) > 0)  # the start token may be the same one
             ends_before = tf.cumsum(tf.cast(ends, tf.int32), axis=1, exclusive=True)
             inputs["segment_ids"] = tf.minimum(ends_before, 1)
-        return named(model.answer_ids(inputs) | {"is_cut": lengths > limits.seq_len}, tf.size(length))
+        return with_classes(model, model.answer_ids(inputs) | {"is_cut": lengths > limits.seq_len}, tf.size(length))
 
     if tokenizer is None:
         rows = [[0, 1, 2]]

@@ -13,17 +13,18 @@ import tensorflow as tf
 from kzoo.errors import InputError
 from kzoo.io.writing import os_errors
 from kzoo.serving import checking, server_files, versions
+from kzoo.serving.arrays import PictureLimits, array_service, feed_for
 from kzoo.serving.encoders import encoder_service
 from kzoo.serving.exported import Exported
 from kzoo.serving.generators import generator_service
 from kzoo.serving.guards import Limits
 from kzoo.serving.own_models import own_service
-from kzoo.serving.service import DEFAULT
+from kzoo.serving.service import DEFAULT, Service
 from kzoo.serving.tracing import Tracer
 from kzoo.tasks import Task
+from kzoo.tasks.columns import text_columns
 from kzoo.tasks.generator import Generator
 from kzoo.tasks.inference import changed
-from kzoo.tasks.task import text_columns
 from kzoo.tokenizers import Tokenizer
 from kzoo.training.cluster import is_chief
 from kzoo.training.precision import precision_of
@@ -66,7 +67,7 @@ def export(
         xla: compiles the backbone, for a server that is started with XLA.
         seq_len: the most tokens that a row reads at once. By default the model's, up to 1,024.
         max_new_tokens: the most that a request can ask for. By default 256, or the model's own if that is more.
-        examples: texts, or `(text, pair)`s, to check the export and to measure it on.
+        examples: inputs as for `infer`, to check the export and to measure it on.
         tokenizer: for a Keras model of your own. It fills `token_ids`, `padding_mask` and `segment_ids`.
         paired: whether that tokenizer is given `text_pair` too.
         inputs: a `keras.Input` for each name, if your model is a subclass that declares none.
@@ -92,17 +93,14 @@ def export(
     with tf.device("/CPU:0"), contextlib.ExitStack() as stack:
         tracer = Tracer(model, policy, int8, xla)
         stack.enter_context(precision_of(tracer.kzoo_layers, "float32"))
-        columns = _examples(model, examples)
-        texts, pairs = columns[0], _PAIRS if examples is None else columns[-1]
         if isinstance(model, Task):
             limits = _limits(model, seq_len, max_new_tokens)
             stack.enter_context(changed(model, seq_len=limits.seq_len))
-            if isinstance(model, Generator):
-                service = generator_service(model, limits, texts, tracer)
-            else:
-                service = encoder_service(model, limits, texts, pairs, prefers_pairs=len(columns) > 1)
+            service = _task_service(model, limits, examples, tracer)
         else:
-            service = own_service(model, tokenizer, inputs, seq_len, [texts, pairs][: 1 + paired])
+            columns = _examples(model, examples)
+            pairs = _PAIRS if examples is None else columns[-1]
+            service = own_service(model, tokenizer, inputs, seq_len, [columns[0], pairs][: 1 + paired])
         log.info("Tracing %s", ", ".join(service.signatures))
         functions = {name: tracer.signature(signature) for name, signature in service.signatures.items()}
         exact = expected = service.expected()
@@ -140,6 +138,17 @@ def export(
     )
 
 
+def _task_service(model: Any, limits: Limits, examples: Iterable[Any] | None, tracer: Tracer) -> Service:
+    writes = isinstance(model, Generator)
+    if model.backbone.config.reads != "text":
+        feed = feed_for(model, examples, limits)
+        return generator_service(model, limits, feed, tracer) if writes else array_service(model, limits, feed)
+    columns = _examples(model, examples)
+    if writes:
+        return generator_service(model, limits, columns[0], tracer)
+    return encoder_service(model, limits, columns[0], _PAIRS if examples is None else columns[-1], len(columns) > 1)
+
+
 def _examples(model: Any, examples: Iterable[Any] | None) -> list[list[str]]:
     if examples is None:
         mask = (
@@ -169,4 +178,5 @@ def _limits(model: Any, seq_len: int | None, max_new_tokens: int | None) -> Limi
     if isinstance(model, Generator):
         own = model.decoding.get("max_new_tokens") or (0 if model.continues_text else seq_len)
         max_new_tokens = max_new_tokens or max(_MOST_NEW_TOKENS, own)
-    return Limits(seq_len, getattr(model, "windows", 1), max_new_tokens)
+    kind = PictureLimits if model.backbone.config.reads in ("images", "clips") else Limits
+    return kind(seq_len, getattr(model, "windows", 1), max_new_tokens)

@@ -11,6 +11,7 @@ from kzoo.decoding import Options
 from kzoo.decoding.options import settle
 from kzoo.errors import InputError
 from kzoo.layers.part import Tensor
+from kzoo.serving.arrays import Feed
 from kzoo.serving.guards import Limits, Outputs, cut_text, safe_ids
 from kzoo.serving.service import DEFAULT, IDS, TEXT, Service, Signature, ids_example, strings
 from kzoo.serving.tracing import Tracer
@@ -26,22 +27,22 @@ _OPTIONS = {
 _CHECKED_TOKENS = 16
 
 
-def generator_service(model: Any, limits: Limits, texts: list[str], trace: Tracer) -> Service:
+def generator_service(model: Any, limits: Limits, texts: Any, trace: Tracer) -> Service:
+    """`texts` are examples, or a captioner's `Feed`."""
     if (tokenizer := model.tokenizer) is None:
         raise InputError(
             f"A {type(model).__name__} with no tokenizer does not know its end token, so it cannot be served."
         )
     stored = dataclasses.replace(Options(**settle(model.decoding, {})), n_best=1)
-    write = trace(lambda values, splits, options: _write(model, stored, limits, _ragged(values, splits), options))
+    write = trace(lambda parts, options: _write(model, stored, limits, _joined(parts), options))
 
     def written(ids: tf.RaggedTensor, given: Outputs) -> Outputs:
         own = {"top_k": stored.top_k, "top_p": stored.top_p}
         own["seed"] = None if stored.seed is None else stored.seed % (2**31 - 1) + 1  # 0 would be a fresh one
         own["temperature"] = (stored.temperature or 1.0) if stored.samples else 0.0
-        options = {
-            name: tf.fill([ids.nrows()], tf.constant(own.get(name) or 0, dtype)) for name, dtype in _OPTIONS.items()
-        }
-        return write(tf.ensure_shape(ids.values, [None]), tf.cast(ids.row_splits, tf.int64), options | given)
+        rows = [tf.shape(ids)[0] if isinstance(ids, tf.Tensor) else ids.nrows()]
+        options = {name: tf.fill(rows, tf.constant(own.get(name) or 0, dtype)) for name, dtype in _OPTIONS.items()}
+        return write(_parts(ids), options | given)
 
     def from_text(text: Tensor, **options: Tensor) -> Outputs:
         text, was_longer = cut_text(text, limits, keep_end=model.keeps_end)
@@ -49,31 +50,56 @@ def generator_service(model: Any, limits: Limits, texts: list[str], trace: Trace
         new = model.spell(found["token_ids"], text)
         return {"text": new, "score": found["score"], "is_cut": found["is_cut"] | was_longer}
 
+    def from_images(image_bytes: Tensor, **options: Tensor) -> Outputs:
+        images, about = texts.read(image_bytes=image_bytes)
+        found = written(images, options)
+        return {"text": model.spell(found["token_ids"], images), "score": found["score"], **about}
+
     def from_ids(token_ids: Tensor, length: Tensor) -> Outputs:
         stand_in = tokenizer.end_id if tokenizer.unknown_id is None else tokenizer.unknown_id
         return written(safe_ids(token_ids, length, tokenizer.vocab_size, stand_in), {})
 
+    if isinstance(texts, Feed):
+        serve, inputs, example, rows, longest, others = (
+            from_images,
+            texts.specs,
+            texts.example,
+            texts.rows,
+            texts.longest,
+            {},
+        )
+    else:
+        serve, inputs, example, rows, longest = from_text, {"text": TEXT}, {"text": strings(texts)}, texts, {}  # type: ignore[assignment]
+        others = {"token_ids": Signature(from_ids, IDS, ids_example(tokenizer.encode(texts[:1])))}
     briefly = min(_CHECKED_TOKENS, limits.max_new_tokens or _CHECKED_TOKENS)
-    options = {name: np.zeros(len(texts), dtype.as_numpy_dtype) for name, dtype in _OPTIONS.items()}
+    options = {name: np.zeros(len(rows), dtype.as_numpy_dtype) for name, dtype in _OPTIONS.items()}
     options["max_new_tokens"] += briefly
     specs = {name: tf.TensorSpec([None], dtype) for name, dtype in _OPTIONS.items()}
     signatures = {
-        DEFAULT: Signature(from_text, {"text": TEXT}, {"text": strings(texts[:1])}),
-        "with_options": Signature(from_text, {"text": TEXT, **specs}, {"text": strings(texts), **options}),
-        "token_ids": Signature(from_ids, IDS, ids_example(tokenizer.encode(texts[:1]))),
+        DEFAULT: Signature(serve, inputs, {name: x[:1] for name, x in example.items()}),
+        "with_options": Signature(serve, inputs | specs, example | options),
+        **others,
     }
     search = {"temperature": 0} if stored.samples else {"n_best": 1}
     return Service(
         limits,
         signatures,
         "with_options",
-        lambda: model.infer(texts, max_new_tokens=briefly, **search),
+        lambda: model.infer(rows, max_new_tokens=briefly, **search),
         lambda row: {"text": row["text"].decode(), "score": float(row["score"])},
+        longest,
     )
 
 
-def _ragged(values: Tensor, splits: Tensor) -> tf.RaggedTensor:
-    return tf.RaggedTensor.from_row_splits(values, splits, validate=False)
+def _parts(source: Any) -> list[Tensor]:
+    """Plain tensors of one shape and type, so that all the signatures share one trace."""
+    if isinstance(source, tf.Tensor):
+        return [source]
+    return [tf.ensure_shape(source.values, [None]), tf.cast(source.row_splits, tf.int64)]
+
+
+def _joined(parts: list[Tensor]) -> Any:
+    return parts[0] if len(parts) == 1 else tf.RaggedTensor.from_row_splits(*parts, validate=False)
 
 
 def _write(model: Any, stored: Options, limits: Limits, ids: tf.RaggedTensor, given: Outputs) -> Outputs:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
@@ -41,6 +42,12 @@ def safe_ids(ids: Tensor, length: Tensor, vocab_size: int, stand_in: int) -> tf.
     """Each row up to its `length`, which is brought into range, with `stand_in` for an id that is not."""
     ids = tf.where((ids >= 0) & (ids < vocab_size), ids, stand_in)
     return tf.ragged.boolean_mask(ids, tf.range(tf.shape(ids)[1]) < length[:, None])
+
+
+def with_classes(model: Any, outputs: Outputs, rows: Tensor) -> Outputs:
+    """Beside numbers for each class, their names."""
+    is_by_class = getattr(model, "labels", None) and outputs.keys() & {"probabilities", "logits"}
+    return outputs | ({"classes": tf.tile([list(model.labels)], [rows, 1])} if is_by_class else {})
 
 
 def guarded(function: Callable[..., Outputs], rows_for: Callable[[Tensor], Tensor]) -> Callable[..., Outputs]:

@@ -131,7 +131,15 @@ def server_flags(folder: Path, xla: bool = False) -> list[str]:
 
 
 def curl_command(name: str, example: Arrays) -> str:
+    address = f"http://localhost:8501/v1/models/{name}:predict"
+    for key in example.keys() & {"image_bytes", "frame_bytes"} if len(example) == 1 else ():
+        shape = example[key].shape[1:]
+        row = json.dumps([{"b64": "%s"}] * shape[0] if shape else {"b64": "%s"})
+        files = " ".join(
+            f"\"$(base64 < {file}.png | tr -d '\\n')\"" for file in (range(1, shape[0] + 1) if shape else ["image"])
+        )
+        return f"printf '{{\"instances\": [{row}]}}' {files} | curl {address} -d @-"
     body = json.dumps(
         {"instances": [{key: array[:1].tolist()[0] for key, array in example.items()}]}, default=bytes.decode
     )
-    return f"curl http://localhost:8501/v1/models/{name}:predict -d {shlex.quote(body)}"
+    return f"curl {address} -d {shlex.quote(body)}"

@@ -29,6 +29,7 @@ class Service:
     checked: str  # the signature whose example is compared with the model's own answers
     expected: Callable[[], list[Any]]  # those, for each row
     result: Callable[[dict[str, Any]], Any] = lambda row: row  # a served row in the same form
+    longest: Arrays = dataclasses.field(default_factory=dict)  # a row at the limits, where that is not a long text
 
 
 def strings(texts: list[str]) -> np.ndarray:

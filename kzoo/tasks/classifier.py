@@ -1,4 +1,4 @@
-"""Classification and regression, of one text or a pair."""
+"""Classification and regression, of one text, a pair, a picture or a row of vectors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -38,6 +38,7 @@ class Classifier(FineTuned):
 
     kind = "classifier"
     data_function = "classification"
+    can_read = ("text", "images", "clips", "vectors")
 
     def __init__(
         self,
@@ -78,8 +79,8 @@ class Classifier(FineTuned):
         return [layer for layer in super()._mixed_layers() if layer is not self.logits]
 
     def call(self, inputs: Any, training: bool = False) -> Tensor:
-        inputs = as_inputs(inputs)
-        has_windows = len(inputs["token_ids"].shape) == 3
+        inputs = as_inputs(inputs, [self.backbone.config.input_key])
+        has_windows = "token_ids" in inputs and len(inputs["token_ids"].shape) == 3
         pooled = self._pool_windows(inputs, training) if has_windows else self._pool(inputs, training)
         if self.transform is not None:
             pooled = self.transform(pooled)

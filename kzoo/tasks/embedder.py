@@ -7,6 +7,7 @@ import tensorflow as tf
 from kzoo.data.windows import classifier_inputs, is_cut
 from kzoo.errors import InputError
 from kzoo.layers.part import Tensor, register
+from kzoo.layers.tokens import are_tokens
 from kzoo.models import Encoder
 from kzoo.models.backbone import as_inputs
 from kzoo.tasks.fine_tuned import FineTuned
@@ -27,6 +28,7 @@ class Embedder(FineTuned):
 
     kind = "embedder"
     data_function = ""
+    can_read = ("text", "images", "clips", "vectors")
     paired = False
 
     def __init__(
@@ -46,10 +48,11 @@ class Embedder(FineTuned):
         self.build()
 
     def call(self, inputs: Any, training: bool = False) -> Tensor:
-        inputs = as_inputs(inputs)
-        at = tf.zeros_like(inputs["token_ids"][:, :1], tf.int32) if self.pooling == "first" else None
+        inputs = as_inputs(inputs, [key := self.backbone.config.input_key])
+        is_first = self.pooling == "first" and key == "token_ids"
+        at = tf.zeros_like(inputs[key][:, :1], tf.int32) if is_first else None
         x = tf.cast(self.backbone(inputs, at=at, training=training)["sequence_output"], tf.float32)  # [B, T, D]
-        is_token = tf.cast(inputs.get("padding_mask", tf.ones_like(inputs["token_ids"])), tf.bool)[..., None]
+        is_token = are_tokens(x, inputs)[..., None]
         if self.pooling == "first":
             x = x[:, 0]
         elif self.pooling == "max":

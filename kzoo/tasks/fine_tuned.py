@@ -33,7 +33,7 @@ class FineTuned(Task):
         return {id(w): self.layer_decay**depth for depth, level in enumerate(levels) for x in level for w in x.weights}
 
     def default_optimizer(self, name: str | None = None) -> keras.optimizers.Optimizer:
-        name = name or "adamw"
+        name = name or self.backbone.finetuning_optimizer()
         return make_optimizer(name, self.backbone.finetuning_rate() * _RATE_RATIOS[name])
 
     def default_schedule(self) -> Schedule:

@@ -15,8 +15,8 @@ from kzoo.decoding import Options
 from kzoo.decoding.options import IMPOSSIBLE, STRUCTURAL, settle
 from kzoo.errors import InputError
 from kzoo.layers.part import Tensor
+from kzoo.tasks.columns import columns_for, is_single, spec_for
 from kzoo.tasks.inference import matrices_cast_once
-from kzoo.tasks.task import text_columns
 from kzoo.tasks.token_task import TokenTask
 from kzoo.tasks.xla import compiled_backbones
 from kzoo.tokenizers import Tokenizer
@@ -102,8 +102,8 @@ class Generator(TokenTask):
             raise InputError(f"A {type(self).__name__} takes one text a row.")
         options = options or Options(**settle(self.decoding, {}))
         found = self.search(self.read(text), options, **hooks)
-        ids = tf.reshape(found["token_ids"], [tf.size(text) * options.n_best, tf.shape(found["token_ids"])[2]])
-        texts = self.spell(ids, tf.repeat(text, options.n_best))
+        ids = tf.reshape(found["token_ids"], [tf.shape(text)[0] * options.n_best, tf.shape(found["token_ids"])[2]])
+        texts = self.spell(ids, tf.repeat(text, options.n_best, axis=0))
         return {"texts": tf.reshape(texts, [-1, options.n_best]), "scores": found["scores"], "is_cut": found["is_cut"]}
 
     def result(self, answer: dict[str, Any]) -> dict[str, Any]:
@@ -125,7 +125,7 @@ class Generator(TokenTask):
         **decoding: Any,
     ) -> list[dict[str, Any]]:
         """A result for each text, in order. It takes the arguments of `generate`."""
-        columns, options = text_columns(texts, pairs), settle(self.decoding, decoding)
+        (columns, faults), options = columns_for(self.backbone.config, texts, pairs), settle(self.decoding, decoding)
         if len(columns) > 1:
             raise InputError(f"A {type(self).__name__} takes one text a row.")
         if on_text and len(columns[0]) != 1:
@@ -145,12 +145,11 @@ class Generator(TokenTask):
             with matrices_cast_once(layers), compiled_backbones(layers if compiles else []):
                 return self.answer(text, options=chosen, **hooks)
 
-        specs = [tf.TensorSpec([None], dtype) for dtype in (tf.string, *(x.dtype for x in by_row.values()))]
+        specs = [spec_for(self.backbone.config), *(tf.TensorSpec([None], x.dtype) for x in by_row.values())]
         traced = self._traced((*sorted(structure.items()), *by_row, streams, compiles), answer, specs, precision)
         self._listener = _Listener(self.tokenizer, self.continues_text, on_text) if on_text else None
-        answers = self._in_batches(traced, columns, batch_size, *by_row.values())
-        results = [self.result(answer) for answer in answers]
-        if self._listener:
+        results = self._results(self._in_batches(traced, columns, batch_size, *by_row.values()), faults)
+        if self._listener and not faults:
             self._listener.finish(results[0]["text"])
         return results
 
@@ -163,8 +162,10 @@ class Generator(TokenTask):
         `batch_size` and `precision` are as for `infer`.
         """
         results = self.infer(texts, max_new_tokens=max_new_tokens, **options)
+        for row in (row for row, result in enumerate(results) if "error" in result):
+            raise InputError(f"The image in row {row} is unreadable: {results[row]['error']}.")
         new = [[x["text"] for x in row["hypotheses"]] if "hypotheses" in row else row["text"] for row in results]
-        return new[0] if isinstance(texts, str | bytes) else new
+        return new[0] if is_single(self.backbone.config, texts) else new
 
     def _compiles_one_row(self, precision: str) -> bool:
         """One row spends much of its time between ops. A translator has too many shapes, and XLA's bfloat16 is slow."""
@@ -183,10 +184,10 @@ class Generator(TokenTask):
         return True
 
 
-def _row_seeds(texts: list[bytes], seed: int) -> np.ndarray:
+def _row_seeds(texts: list[Any], seed: int) -> np.ndarray:
     copies: collections.Counter[bytes] = collections.Counter()
     seeds = np.zeros(len(texts), np.int64)
-    for row, text in enumerate(texts):
+    for row, text in enumerate(map(bytes, texts)):
         seeds[row] = np.random.SeedSequence([zlib.crc32(text), copies[text], seed]).generate_state(1, np.uint64)[0] >> 2
         copies[text] += 1
     return seeds

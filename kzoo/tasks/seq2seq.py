@@ -1,4 +1,4 @@
-"""Sequence to sequence: translation, summaries, replies."""
+"""Sequence to sequence: translation, summaries, replies, captions."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -14,6 +14,7 @@ from kzoo.decoding.constraints import certainly
 from kzoo.errors import InputError
 from kzoo.layers.part import Tensor, register
 from kzoo.models import EncoderDecoder, Transformer
+from kzoo.tasks.columns import array_inputs
 from kzoo.tasks.generator import Generator
 from kzoo.tokenizers import Tokenizer
 from kzoo.training import AdamW, Schedule
@@ -40,6 +41,7 @@ class Seq2Seq(Generator):
     kind = "seq2seq"
     backbone_kind = EncoderDecoder
     data_function = "translation"
+    can_read = ("text", "images")
     continues_text = False
     _muon_settings: ClassVar[dict[str, float]] = {"momentum": 0.9, "adam_rate_ratio": 1.0, "weight_decay": 0.05}
 
@@ -103,6 +105,8 @@ class Seq2Seq(Generator):
 
     def read(self, text: Tensor) -> tf.RaggedTensor:
         tokenizer: Any = self.tokenizer
+        if self.backbone.config.reads == "images":
+            return text
         return (
             tokenizer.for_copying(self._prefixed(text))[0] if self.backbone.copies else tokenizer(self._prefixed(text))
         )
@@ -121,17 +125,25 @@ class Seq2Seq(Generator):
         return certainly(tokenizer.start_id, log_probs), context, state
 
     def default_limits(self, ids: tf.RaggedTensor) -> Tensor:
+        if self.backbone.config.reads == "images":
+            return tf.fill(tf.shape(ids)[:1], self.seq_len)
         lengths = tf.cast(ids.row_lengths(), tf.int32)
         return tf.minimum(lengths + tf.maximum(lengths, _EXTRA_TOKENS), self.seq_len)
+
+    def _encoder_inputs(self, ids: tf.RaggedTensor) -> tuple[dict[str, Tensor], Tensor]:
+        """With whether each row is cut."""
+        tokenizer: Any = self.tokenizer
+        if self.backbone.config.reads == "images":
+            return array_inputs(self.backbone.config, ids, self.seq_len)
+        is_cut = ids.row_lengths() + tokenizer.opens_texts >= self.seq_len
+        ids = with_start(last_tokens(ids, tokenizer, self.seq_len) if self.keeps_end else ids, tokenizer)
+        return source_inputs(*with_end(ids, tokenizer, needed_width(ids, self.seq_len)), tokenizer), is_cut
 
     def search(self, ids: tf.RaggedTensor, options: Options, **hooks: Any) -> dict[str, Tensor]:
         tokenizer: Any = self.tokenizer
         limits = self.default_limits(ids) if options.max_new_tokens is None else options.max_new_tokens
-        is_cut = ids.row_lengths() + tokenizer.opens_texts >= self.seq_len
-        ids = with_start(last_tokens(ids, tokenizer, self.seq_len) if self.keeps_end else ids, tokenizer)
-        source, mask = with_end(ids, tokenizer, needed_width(ids, self.seq_len))
-        start = tf.fill([tf.shape(source)[0], 1], tokenizer.decoder_start_id)
-        inputs = source_inputs(source, mask, tokenizer) | {"decoder_token_ids": start}
+        inputs, is_cut = self._encoder_inputs(ids)
+        inputs["decoder_token_ids"] = start = tf.fill([tf.size(is_cut), 1], tokenizer.decoder_start_id)
         limits = tf.minimum(tf.cast(limits, tf.int32), self.backbone.config.max_length)
         prompts, options = tf.RaggedTensor.from_tensor(start), dataclasses.replace(options, max_new_tokens=limits)
         prefill = self._prefill_and_start if options.force_start else self.backbone.prefill

@@ -11,8 +11,8 @@ from kzoo.errors import InputError
 from kzoo.io import Questions
 from kzoo.layers.part import Tensor, register
 from kzoo.models import Encoder
+from kzoo.tasks.columns import text_columns
 from kzoo.tasks.pointing import Pointing, by_row
-from kzoo.tasks.task import text_columns
 from kzoo.tokenizers import Tokenizer
 from kzoo.tokenizers.offsets import substrings
 from kzoo.tokenizers.text_ops import as_valid_utf8

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import json
 import logging
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, ClassVar, Self
 
 import keras
@@ -15,6 +15,7 @@ from kzoo.data.classification import report_cut
 from kzoo.errors import InputError
 from kzoo.layers.part import Tensor
 from kzoo.models import Backbone, preset_names
+from kzoo.tasks.columns import array_inputs, as_batch, columns_for, spec_for
 from kzoo.tasks.inference import for_inference
 from kzoo.tokenizers import Tokenizer
 from kzoo.training import Trainable
@@ -35,17 +36,20 @@ class Task(Trainable):
 
     kind: ClassVar[str]
     backbone_kind: ClassVar[type[Backbone]]
+    can_read: ClassVar[tuple[str, ...]] = ("text",)
     data_function: ClassVar[str]  # the one in `kzoo.data` that makes its batches
 
     def __init__(self, backbone: Any, tokenizer: Tokenizer | None, seq_len: int | None, **kwargs: Any) -> None:
         if not isinstance(backbone, Backbone):
             raise InputError(f"A task needs a backbone, such as another task's .backbone, not {type(backbone)}.")
-        if not isinstance(backbone, self.backbone_kind):
+        if not isinstance(backbone, self.backbone_kind) or backbone.config.reads not in self.can_read:
             raise InputError(
                 f"A {type(self).__name__} cannot use a {type(backbone).__name__} backbone. "
-                f"Its presets are: {', '.join(preset_names(self.backbone_kind))}."
+                f"Its presets are: {', '.join(preset_names(self.backbone_kind, self.can_read))}."
             )
         config = backbone.config
+        if tokenizer is not None and not config.vocab_size:
+            raise InputError(f"The backbone reads {config.reads}, so the task takes no tokenizer.")
         if tokenizer is not None and tokenizer.vocab_size > config.vocab_size:
             raise InputError(
                 f"The tokenizer has {tokenizer.vocab_size} tokens, and the backbone only {config.vocab_size}. "
@@ -95,9 +99,9 @@ class Task(Trainable):
         self._check(kwargs.get("validation_data"))
         if facts := self._check(x):
             self._learn(facts)
-            if self.seq_len not in (facts["seq_len"], DEFAULT_SEQ_LEN, self.backbone.config.max_length):
-                log.warning("The model's seq_len was %d, and is now the data's: %d.", self.seq_len, facts["seq_len"])
-            self.seq_len = facts["seq_len"]
+            before, self.seq_len = self.seq_len, facts.get("seq_len", self.seq_len)
+            if before not in (self.seq_len, DEFAULT_SEQ_LEN, self.backbone.config.max_length):
+                log.warning("The model's seq_len was %d, and is now the data's: %d.", before, self.seq_len)
         return super().fit(x, y, *args, **kwargs)
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -109,6 +113,8 @@ class Task(Trainable):
         if facts := getattr(data, "facts", {}):
             if facts["task"] != self.kind:
                 raise InputError(f"A {type(self).__name__} trains on the batches of kzoo.data.{self.data_function}.")
+            if (held := facts.get("reads", "text")) != self.backbone.config.reads:
+                raise InputError(f"The batches hold {held}, and the model reads {self.backbone.config.reads}.")
             self._require_suitable(facts)
         return facts
 
@@ -132,6 +138,11 @@ class Task(Trainable):
         """The same from token ids."""
         raise NotImplementedError
 
+    def answer_arrays(self, batch: Tensor) -> dict[str, Tensor]:
+        """The same from pixels, or from ragged vectors."""
+        inputs, is_cut = array_inputs(self.backbone.config, batch, self.seq_len)
+        return self.answer_ids(inputs) | {"is_cut": is_cut}
+
     def result(self, answer: dict[str, Any]) -> dict[str, Any]:
         """One row of `answer`, in plain Python."""
         raise NotImplementedError
@@ -146,18 +157,23 @@ class Task(Trainable):
     ) -> list[dict[str, Any]]:
         """A result for each text, in order. Pairs come as a second list, or as a list of `(text, pair)`.
 
-        A text past the model's `seq_len` is cut there.
+        A text past the model's `seq_len` is cut there. A model of images takes paths, files' bytes or arrays; one of
+        clips takes folders, arrays or lists of images. An unreadable one gets only an `error`.
         """
-        columns = text_columns(texts, pairs)
-        specs = [tf.TensorSpec([None], tf.string)] * len(columns)
-        answer = self._traced(len(columns), self.answer, specs, precision)
-        return [self.result(row) for row in self._in_batches(answer, columns, batch_size)]
+        config = self.backbone.config
+        columns, faults = columns_for(config, texts, pairs)
+        function = self.answer if config.reads == "text" else self.answer_arrays
+        answer = self._traced(len(columns), function, [spec_for(config)] * len(columns), precision)
+        return self._results(self._in_batches(answer, columns, batch_size), faults)
+
+    def _results(self, answers: list[dict[str, Any]], faults: dict[int, str]) -> list[dict[str, Any]]:
+        return [{"error": faults[row]} if row in faults else self.result(x) for row, x in enumerate(answers)]
 
     def _report_cut(self, cut: int, rows: int) -> None:
         report_cut(cut, rows, self.seq_len, getattr(self, "windows", 1))
 
     def _in_batches(
-        self, answer: Callable[..., dict[str, Tensor]], columns: list[list[bytes]], batch_size: int, *extras: np.ndarray
+        self, answer: Callable[..., dict[str, Tensor]], columns: list[list[Any]], batch_size: int, *extras: np.ndarray
     ) -> list[dict[str, Any]]:
         """Each row of the answers, in order, though texts of like length share a batch. `extras` go by row too."""
         if batch_size < 1:
@@ -166,8 +182,8 @@ class Task(Trainable):
         results: list[Any] = [None] * len(order)
         for start in range(0, len(order), batch_size):
             rows = order[start : start + batch_size]
-            strings = [tf.constant([column[row] for row in rows], tf.string) for column in columns]
-            answers = answer(*strings, *(tf.constant(extra[rows]) for extra in extras))
+            batches = [as_batch(self.backbone.config, [column[row] for row in rows]) for column in columns]
+            answers = answer(*batches, *(tf.constant(extra[rows]) for extra in extras))
             arrays = {name: value.numpy() for name, value in answers.items()}
             for index, row in enumerate(rows):
                 results[row] = {name: array[index] for name, array in arrays.items()}
@@ -179,7 +195,7 @@ class Task(Trainable):
         return results
 
     def _traced(self, key: Hashable, function: Callable, specs: list[Any], precision: str) -> Callable:
-        if self.tokenizer is None:
+        if self.tokenizer is None and self.backbone.config.vocab_size:
             raise InputError("This model has no tokenizer, so it cannot take text.")
         functions, policy = self._answerers.functions, choose_precision(precision)[0]
         key = key, json.dumps(self.settings() | {"decoding": None})  # the user may have changed one since
@@ -222,27 +238,3 @@ class _Answerers:
     def __init__(self) -> None:
         self.functions: dict[tuple[Hashable, str], Callable] = {}
         self.reported = (0, 0)  # how many texts were last said to be cut, of how many
-
-
-def text_columns(texts: Any, pairs: Any) -> list[list[bytes]]:
-    rows = _as_rows(texts)
-    if pairs is None and rows and all(isinstance(row, tuple | list | np.ndarray) and len(row) == 2 for row in rows):
-        rows, pairs = [row[0] for row in rows], [row[1] for row in rows]
-    columns = [rows] if pairs is None else [rows, _as_rows(pairs)]
-    if len(columns[-1]) != len(rows):
-        raise InputError(f"There are {len(rows)} texts and {len(columns[-1])} pairs.")
-    for column in columns:
-        for index, text in enumerate(column):
-            if not isinstance(text, str | bytes):
-                raise InputError(f"infer takes strings, but row {index} is {text!r:.60}.")
-    return [
-        [text.encode(errors="surrogatepass") if isinstance(text, str) else text for text in column]
-        for column in columns
-    ]
-
-
-def _as_rows(texts: Any) -> list[Any]:
-    if isinstance(texts, Mapping) or hasattr(texts, "columns"):
-        raise InputError("infer takes a list of texts, not a table. Give it one column.")
-    texts = texts.numpy() if tf.is_tensor(texts) else texts
-    return [texts] if isinstance(texts, str | bytes) else list(texts)

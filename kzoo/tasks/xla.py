@@ -12,6 +12,7 @@ from kzoo.layers import MultiHeadAttention
 from kzoo.layers.part import Tensor
 from kzoo.models import Encoder
 from kzoo.models.decoder import Generative
+from kzoo.models.vision import Vision
 from kzoo.tasks.inference import changed
 
 _LEAST_LENGTH = 16
@@ -22,7 +23,9 @@ def compiled_backbones(layers: Iterable[keras.layers.Layer]) -> Iterator[None]:
     """An encoder's blocks, and a generative backbone's step. Strings and the search stay outside."""
     with contextlib.ExitStack() as stack:
         for layer in layers:
-            if isinstance(layer, Encoder):
+            if isinstance(layer, Vision):  # its rows have one length
+                stack.enter_context(changed(layer, encode=functools.partial(_compiled, layer.encode)))
+            elif isinstance(layer, Encoder):
                 stack.enter_context(changed(layer, encode=functools.partial(_encode, layer.encode)))
             elif isinstance(layer, Generative):
                 prefill = functools.partial(_prefill, layer.prefill, layer.config.max_length)

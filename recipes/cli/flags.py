@@ -137,17 +137,18 @@ def precision(default: str) -> Flag:
 
 def new_model(presets: str, tokenizers: str) -> list[Flag]:
     return [
-        text("preset", f"The architecture and size: {presets}. A recurrent one has defaults of its own."),
+        text("preset", f"The architecture and size: {presets}. docs/presets.md has them all."),
         text("tokenizer", tokenizers),
         whole("vocab_size", "The size of a learned vocabulary. By default, the preset's."),
         text("embeddings", "Start the tokens' vectors from a GloVe or word2vec text file, or from a model's table."),
     ]
 
 
-def new_encoder() -> list[Flag]:
+def new_encoder(more_presets: str = "") -> list[Flag]:
     return [
         *new_model(
-            "modern-tiny to -large, bert-tiny to -large; recurrent: bilstm-attention, han, esim. Default: modern-mini",
+            "modern-mini (the default), -tiny to -large; bert-tiny to -large; plain-mini, whose parts --set can swap; "
+            f"longformer-mini and others for long texts{more_presets}",
             "wordpiece (the default) or words, to learn one; or a model folder, a hub name or a vocab.txt to reuse.",
         ),
         switch("cased", "Keep case and accents, in a learned vocabulary or a vocab.txt."),

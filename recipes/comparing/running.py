@@ -69,11 +69,11 @@ class Run:
             if "diverged" not in str(error):
                 raise
             return record | {"diverged": True}  # that is a result
-        results, pace, settings = (
-            json.loads(file.read_bytes()) if (file := self.path / name).exists() else {}
-            for name in (folder.RESULTS, folder.PACE, folder.SETTINGS)
-        )
+        results, pace, settings = map(self._read, (folder.RESULTS, folder.PACE, folder.SETTINGS))
         return record | pace | {"scores": results, "tokenizer": settings.get("tokenizer")}
+
+    def _read(self, name: str) -> dict[str, Any]:
+        return json.loads(file.read_bytes()) if (file := self.path / name).exists() else {}
 
     def curve(self, metric: str) -> dict[int, float]:
         file, name = self.path / folder.METRICS, f"val_{metric}"

@@ -14,8 +14,9 @@ from kzoo.training.cluster import is_chief
 from kzoo.training.scores import LOWER_IS_BETTER
 from recipes.cli.command import Options
 from recipes.jobs.classifier_report import report
-from recipes.jobs.heads import head_for
+from recipes.jobs.heads import Head, head_for
 from recipes.jobs.labelled import Labelled, columns_of, read_labelled
+from recipes.jobs.pictures import suit_size, take_preset_for_images
 from recipes.jobs.scoring import score_rows
 from recipes.runs import folder, setup, training
 from recipes.runs.budget import Budget
@@ -32,7 +33,11 @@ def run(options: Options) -> None:
     strategy = setup.strategy_for(options)
     head = head_for(options)
     options.windows = options.windows or head.windows
+    take_preset_for_images(options, "vit-tiny")
     origin = origin_of(options, encoders(head.task, options, head.seq_len), least_dropout=_DROPOUT)
+    if origin.config.reads != "text":
+        suit_size(origin, options, "number" if options.task == "regress" else "label")
+        head.size = origin.config.size  # type: ignore[attr-defined]
     rows = setup.batch_size(options, origin.seq_len, strategy)
     folder.check_early(options)
     require_fit(origin, options, rows, strategy)
@@ -42,7 +47,8 @@ def run(options: Options) -> None:
     metric = options.best_metric or ("f1" if "f1" in metrics else "pearson")
     if metric not in metrics:
         raise InputError(f"--best_metric={metric} is not one of this task's: {', '.join(metrics)}.")
-    learn_tokenizer(origin, options, train.texts + (getattr(train, "pairs", None) or []))
+    if not head.size:
+        learn_tokenizer(origin, options, train.texts + (getattr(train, "pairs", None) or []))
 
     settings = {
         "train": setup.digest(columns_of(train)),
@@ -57,7 +63,7 @@ def run(options: Options) -> None:
         **origin.settings(),
         **training.optimizer_settings(options),
     }
-    job = _Job(options, strategy, origin, labelled, rows, metric)
+    job = _Job(head, strategy, origin, labelled, rows, metric)
     prepared = job.prepare(options.seed)  # before the folder is claimed, since it checks the remaining flags
     with folder.claim(options, settings, strategy) as path:
         runs: list[dict[str, Any]] = []
@@ -75,7 +81,13 @@ def run(options: Options) -> None:
                 folder.copy_logs(os.path.join(path, folder.SEEDS, str(results["seed"])), path)
         training.publish(kept, options, path, results, report(results, metric))
     if is_chief(strategy):
-        file = "questions.json" if options.task == "answer" else "new_texts.txt"
+        file = (
+            "questions.json"
+            if options.task == "answer"
+            else f"new_{origin.config.reads}"
+            if head.size
+            else "new_texts.txt"
+        )
         print(f"\nNext:\n  python -m recipes.predict --model={shlex.quote(path)} --input={file}")
 
 
@@ -84,19 +96,19 @@ class _Job:
 
     def __init__(
         self,
-        options: Options,
+        head: Head,
         strategy: tf.distribute.Strategy,
         origin: Origin,
         labelled: Labelled,
         rows: int,
         metric: str,
     ) -> None:
-        self._options, self._strategy, self._origin = options, strategy, origin
+        self._head, self._options, self._strategy, self._origin = head, head.options, strategy, origin
         self._train, self._valid, self._row_weights = labelled.train, labelled.valid, labelled.row_weights
         self._rows, self._metric = rows, metric
 
     def prepare(self, seed: int) -> tuple[Task, tf.data.Dataset]:
-        options, origin, head = self._options, self._origin, head_for(self._options)
+        options, origin, head = self._options, self._origin, self._head
         tokenizer: Any = origin.tokenizer
         settings, keep_head = head.settings(self._train, origin.saved)
         data = head.batches(

@@ -7,7 +7,7 @@ import kzoo
 from kzoo import InputError
 from kzoo.data.answering import ANSWERING_SEQ_LEN
 from kzoo.data.sliding import DEFAULT_WINDOWS
-from kzoo.io import Examples, read_examples, read_questions, read_tagged
+from kzoo.io import Examples, read_examples, read_labelled_pictures, read_questions, read_tagged
 from kzoo.tasks import Classifier, SpanAnswerer, Tagger, Task
 from kzoo.tasks.task import DEFAULT_SEQ_LEN
 from kzoo.training.scores import METRICS
@@ -18,6 +18,7 @@ from recipes.runs import setup
 @dataclasses.dataclass
 class Head:
     options: Options
+    size: tuple[int, ...] | None = None  # of the pictures, for a model that reads those
     task: ClassVar[type[Task]]
     seq_len: ClassVar[int] = DEFAULT_SEQ_LEN
     windows: ClassVar[int] = DEFAULT_WINDOWS
@@ -50,8 +51,11 @@ class _Classifying(Head):
     def read(self, source: Any, like: Any = None) -> Examples:
         known: dict[str, Any] = {"target": "number" if self.options.task == "regress" else "auto"}
         if like is not None:
-            known = {"target": like.target, "labels": like.labels or None, "paired": like.pairs is not None}
-        return read_examples(source, setup.read_options(self.options), **known)
+            known = {"target": like.target, "labels": like.labels or None}
+        reading = setup.read_options(self.options)
+        if self.size:
+            return read_labelled_pictures(source, self.size, reading, held_out=source is self.options.valid, **known)
+        return read_examples(source, reading, paired=None if like is None else like.pairs is not None, **known)
 
     def for_splitting(self, rows: Any) -> Examples:
         return rows
@@ -71,8 +75,11 @@ class _Classifying(Head):
         return own, False
 
     def batches(self, train: Any, tokenizer: Any, settings: dict[str, Any], **shared: Any) -> Any:
-        weights = _parse_class_weights(self.options.class_weights)
-        return kzoo.data.classification(train, tokenizer, labels=settings["labels"], class_weights=weights, **shared)
+        shared |= {"labels": settings["labels"], "class_weights": _parse_class_weights(self.options.class_weights)}
+        if self.size:
+            del shared["seq_len"], shared["windows"]
+            return kzoo.data.picture_classification(train, self.size, **shared)
+        return kzoo.data.classification(train, tokenizer, **shared)
 
 
 class _Tagging(Head):

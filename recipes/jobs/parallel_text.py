@@ -2,12 +2,13 @@
 
 import dataclasses
 import logging
+from typing import Any
 
+import kzoo
 from kzoo import InputError
-from kzoo.data.cache import TokenCache
 from kzoo.data.mixtures import weighted_sources
 from kzoo.data.pairs import held_out_pairs, tokenize_pairs
-from kzoo.io.parallel import Pair, ParallelText
+from kzoo.io.parallel import ParallelText
 from kzoo.tokenizers import Tokenizer
 from recipes.cli.command import Options
 from recipes.runs import setup
@@ -15,16 +16,21 @@ from recipes.runs.origin import Origin, learn_tokenizer
 
 log = logging.getLogger("kzoo")
 
+BATCH_TOKENS = 2048
+
 
 @dataclasses.dataclass
-class Pairs:
+class Material:
+    """What a sequence-to-sequence model is trained on."""
+
     tokenizer: Tokenizer
-    train: list[TokenCache]
-    valid: list[Pair]
-    are_dialogues: bool
+    data: Any  # the training batches
+    valid: list[Any]  # pairs of a source and a target
+    settings: dict[str, Any]  # what must stay the same for a run to resume
+    are_dialogues: bool = False
 
 
-def read_pairs(options: Options, origin: Origin) -> Pairs:
+def translation_material(options: Options, origin: Origin) -> Material:
     texts, valid_texts = open_parallel(options, "train", setup.train_weights(options)), open_parallel(options, "valid")
     if not texts:
         raise InputError("Give --train, or --train_source and --train_target. See --help.")
@@ -43,7 +49,20 @@ def read_pairs(options: Options, origin: Origin) -> Pairs:
         f"{len(valid):,}",
         "for validation" if valid_texts else "held out",
     )
-    return Pairs(tokenizer, train, valid, any(text.turns for text in texts))
+    if options.prepare_only:
+        print(f"{sum(cache.tokens for cache in train):,} tokens are ready")
+        return Material(tokenizer, None, valid, {})
+    are_dialogues = any(text.turns for text in texts)
+    if are_dialogues and not any(flag.startswith("--max_ratio") for flag in options.typed):
+        options.max_ratio = 0.0  # a reply's length does not follow from what it answers
+    chosen = {name: getattr(options, name) for name in ("max_ratio", "source_prefix", "batch_size")}
+    chosen |= {"weights": setup.train_weights(options), "batch_tokens": options.batch_tokens or BATCH_TOKENS}
+    data = kzoo.data.translation(
+        train, tokenizer, seq_len=origin.seq_len, fixed_shapes=bool(options.tpu), seed=options.seed, **chosen
+    )
+    shapes = ", ".join(f"{rows} x ({source} + {target})" for rows, source, target in data.facts["shapes"])
+    log.info("Batches: %s an epoch, as rows x (source + target tokens): %s", f"{data.steps_per_epoch:,}", shapes)
+    return Material(tokenizer, data, valid, {"train": [cache.fingerprint for cache in train], **chosen}, are_dialogues)
 
 
 def open_parallel(options: Options, part: str, weights: list[float] | None = None) -> list[ParallelText]:

@@ -6,12 +6,14 @@ import logging
 from typing import Any
 
 from kzoo import InputError
-from kzoo.io import Examples, Questions, ReadOptions, read_examples, read_questions, read_tagged
+from kzoo.io import Examples, Questions, ReadOptions, read_examples, read_labelled_pictures, read_questions, read_tagged
 
 log = logging.getLogger("kzoo")
 
 
 def read_rows(model: Any, source: list[str], reading: ReadOptions) -> Any:
+    if model.kind == "embedder" and model.backbone.config.reads != "text":
+        raise InputError("An Embedder is scored on pairs of texts, and this one reads pictures.")
     read = {
         "classifier": lambda: _read_classes(model, source, reading),
         "embedder": lambda: read_examples(source, reading, target="number", paired=True),
@@ -31,6 +33,10 @@ def _read_questions(model: Any, source: list[str], reading: ReadOptions) -> Ques
 def _read_classes(model: Any, source: list[str], reading: ReadOptions) -> Examples:
     """Public sets often number the classes that a published model names."""
     read = functools.partial(read_examples, source, reading, target=model.target, paired=model.paired)
+    if (config := model.backbone.config).reads != "text":
+        read = functools.partial(
+            read_labelled_pictures, source, config.size, reading, target=model.target, held_out=True
+        )
     try:
         return read(labels=model.labels)
     except InputError as error:

@@ -7,9 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.data.classification import encode_targets
+from kzoo.data.pictures import captioning
 from kzoo.data.translation import scoring_batches
 from kzoo.io import Examples, Questions, Tagged
-from kzoo.io.parallel import Pair
 from kzoo.tasks import Classifier, SpanAnswerer, Tagger, Task
 
 _ROUGES = ("rouge1", "rouge2", "rougeL")
@@ -22,8 +22,11 @@ def score_tokens(model: Task, batches: tf.data.Dataset, bytes_per_token: float |
     return {"loss": scores["loss"], "perplexity": math.exp(min(scores["loss"], 700))} | bits | scores
 
 
-def pair_batches(model: Any, pairs: list[Pair], rows: int, fixed_shapes: bool = False) -> tf.data.Dataset:
+def pair_batches(model: Any, pairs: list[Any], rows: int, fixed_shapes: bool = False) -> tf.data.Dataset:
     """For `score_tokens`, with the sources as the model reads them when it writes."""
+    if (config := model.backbone.config).reads == "images":
+        sizes = {"seq_len": model.seq_len, "batch_size": rows}
+        return captioning(pairs, model.tokenizer, config.size, training=False, fixed_shapes=fixed_shapes, **sizes)
     return scoring_batches(
         pairs, model.tokenizer, model.seq_len, rows, fixed_shapes, model.source_prefix, model.keeps_end
     )
@@ -38,6 +41,9 @@ def score_translations(translations: list[str], references: list[str]) -> dict[s
     scores = {name: float(metric.corpus_score(translations, [references]).score) for name, metric in metrics.items()}
     rouges = list(map(RougeScorer(_ROUGES).score, references, translations))
     scores |= {name: 100 * float(np.mean([row[name].fmeasure for row in rouges])) for name in _ROUGES}
+    scores["exact_match"] = float(
+        np.mean([a.split() == b.split() for a, b in zip(translations, references, strict=True)])
+    )
     signatures = {"signature": metrics["bleu"].get_signature(), "chrf_signature": metrics["chrf"].get_signature()}
     return scores | {name: str(signature) for name, signature in signatures.items()} | {"rows": len(references)}
 

@@ -5,14 +5,14 @@ import math
 import shlex
 from typing import Any
 
-import kzoo
 from kzoo.io.parallel import Pair
 from kzoo.tasks import Seq2Seq
 from kzoo.training import Averaging, Checkpoint
 from kzoo.training.cluster import is_chief
 from recipes.cli import console
 from recipes.cli.command import Options
-from recipes.jobs.parallel_text import read_pairs
+from recipes.jobs.parallel_text import BATCH_TOKENS, translation_material
+from recipes.jobs.pictures import captioning_material, take_preset_for_images
 from recipes.jobs.scoring import pair_batches, score_tokens, score_translations
 from recipes.runs import folder, setup, training
 from recipes.runs.budget import Budget
@@ -21,7 +21,7 @@ from recipes.runs.validation import Validation
 
 log = logging.getLogger("kzoo")
 
-_DEFAULT_EPOCHS, _DEFAULT_BATCH_TOKENS = 10, 2048
+_DEFAULT_EPOCHS = 10
 _DECODING = {"beams": 4, "length_penalty": 0.6}
 _PAIRS_ON_THE_WAY = 500
 _CAPTION = "On the way, validation translates up to 500 pairs, greedily. The final scores are for all, as in predict."
@@ -29,44 +29,20 @@ _CAPTION = "On the way, validation translates up to 500 pairs, greedily. The fin
 
 def run(options: Options) -> None:
     strategy = setup.strategy_for(options)
+    take_preset_for_images(options, "captioner-tiny")
     origin = origin_of(options, generators(Seq2Seq, "transformer-tiny", prefix_space=True))
-    size = {"batch_size": options.batch_size, "batch_tokens": options.batch_tokens or _DEFAULT_BATCH_TOKENS}
     if not options.prepare_only:
         rows = options.batch_size and setup.batch_size(options, origin.seq_len, strategy)
         folder.check_early(options)
-        require_fit(origin, options, rows or size["batch_tokens"] // origin.seq_len, strategy)
+        require_fit(origin, options, rows or (options.batch_tokens or BATCH_TOKENS) // origin.seq_len, strategy)
     if options.source_prefix is None:
         options.source_prefix = origin.saved.get("source_prefix", "")
-    pairs = read_pairs(options, origin)
+    is_text = origin.config.reads == "text"
+    pairs = (translation_material if is_text else captioning_material)(options, origin)
     if options.prepare_only:
-        print(f"{sum(cache.tokens for cache in pairs.train):,} tokens are ready")
         return
-
-    if pairs.are_dialogues and not any(flag.startswith("--max_ratio") for flag in options.typed):
-        options.max_ratio = 0.0  # a reply's length does not follow from what it answers
-    chosen = {
-        "max_ratio": options.max_ratio,
-        "weights": setup.train_weights(options),
-        "source_prefix": options.source_prefix,
-        **size,
-    }
-    data = kzoo.data.translation(
-        pairs.train,
-        pairs.tokenizer,
-        seq_len=origin.seq_len,
-        fixed_shapes=bool(options.tpu),
-        seed=options.seed,
-        **chosen,
-    )
-    shapes = ", ".join(f"{rows} x ({source} + {target})" for rows, source, target in data.facts["shapes"])
-    log.info("Batches: %s an epoch, as rows x (source + target tokens): %s", f"{data.steps_per_epoch:,}", shapes)
-    settings = {
-        "train": [cache.fingerprint for cache in pairs.train],
-        "valid": setup.digest(pairs.valid),
-        **chosen,
-        **origin.settings(),
-        **training.optimizer_settings(options),
-    }
+    data, settings = pairs.data, {**pairs.settings, "valid": setup.digest(pairs.valid), **origin.settings()}
+    settings |= training.optimizer_settings(options)
     decoding = origin.saved.get("decoding", origin.config.training_defaults().get("decoding", _DECODING))
     if origin.config.published and not decoding.get("temperature"):
         decoding = {"beams": _DECODING["beams"]} | decoding
@@ -95,12 +71,14 @@ def run(options: Options) -> None:
         results, examples = _keep_the_best(model, checkpoint, averaging, pairs.valid, options)
         report = (
             f"Validation: BLEU {results['bleu']:.2f}, chrF {results['chrf']:.2f}, ROUGE-L {results['rougeL']:.2f}, "
-            f"loss {results['loss']:.3f}, perplexity {results['perplexity']:,.2f}, on "
-            f"{results['rows']:,} pairs, with {results['weights']}\nsacreBLEU: {results['signature']}\n\n"
+            f"exact match {results['exact_match']:.3f}, loss {results['loss']:.3f}, "
+            f"perplexity {results['perplexity']:,.2f}, on {results['rows']:,} pairs, with {results['weights']}\n"
+            f"sacreBLEU: {results['signature']}\n\n"
         )
         training.publish(model, options, path, results, report + "\n\n".join(examples))
     if is_chief(strategy):
-        print(f"\nNext:\n  python -m recipes.predict --model={shlex.quote(path)} --input=new_texts.txt")
+        example = "new_texts.txt" if is_text else "new_images"
+        print(f"\nNext:\n  python -m recipes.predict --model={shlex.quote(path)} --input={example}")
 
 
 def _keep_the_best(
@@ -135,6 +113,6 @@ def _score(model: Any, pairs: list[Pair], options: Options, **decoding: Any) -> 
     return scores | score_translations(translations, references), examples
 
 
-def _one_line(text: str) -> str:
-    line = console.one_line(text)
+def _one_line(text: Any) -> str:
+    line = console.one_line(str(text))
     return line if len(line) <= 200 else line[:200] + "..."

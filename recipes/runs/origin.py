@@ -36,6 +36,10 @@ log = logging.getLogger("kzoo")
 _LEARNERS: dict[str, Any] = {
     kind.kind: kind for kind in (WordPiece, ByteLevelBPE, SentencePiece, Characters, kzoo.tokenizers.Words)
 }
+_WHY_NOT = {
+    ("linformer-mini", "causal_lm"): ", since a low-rank projection cannot be causal",
+    ("vit-tiny", "seq2seq"): "; captioner-tiny has its patches before a decoder",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +50,11 @@ class Family:
     default_preset: str
     tokenizers: dict[str, dict[str, Any]]  # the kinds that it learns, the default first, with their settings
     seq_len: int = DEFAULT_SEQ_LEN
+
+    @property
+    def reads(self) -> list[str]:
+        """No kind of file holds vectors."""
+        return [name for name in self.task.can_read if name != "vectors"]
 
 
 def encoders(task: type[Task], options: Options, seq_len: int = DEFAULT_SEQ_LEN) -> Family:
@@ -160,9 +169,9 @@ def _saved_origin(options: Options, family: Family, overrides: dict[str, Any]) -
         at_most_one(options, "model", name)
     path, stored = options.model, open_model(options.model)
     config, tokenizer = stored.config, stored.tokenizer
-    if not issubclass(architecture_of(config), family.task.backbone_kind):
+    if not issubclass(architecture_of(config), family.task.backbone_kind) or config.reads not in family.reads:
         raise InputError(f"{path} is a {architecture_of(config).__name__} model, which {options.recipe} cannot train.")
-    if tokenizer is None:
+    if tokenizer is None and config.vocab_size:
         raise InputError(f"{path} has no tokenizer, so it cannot train on text.")
     # A published model's length is the most that it can read, which is seldom worth paying for in training.
     own = min(family.seq_len, config.max_length)
@@ -173,10 +182,16 @@ def _saved_origin(options: Options, family: Family, overrides: dict[str, Any]) -
 
 
 def _new_origin(options: Options, family: Family, overrides: dict[str, Any]) -> Origin:
-    preset, presets = options.preset or family.default_preset, preset_names(family.task.backbone_kind)
+    preset, presets = options.preset or family.default_preset, preset_names(family.task.backbone_kind, family.reads)
     if preset not in presets:
-        raise InputError(f"There is no preset {preset!r} for {options.recipe}. Choose from {', '.join(presets)}.")
+        why = _WHY_NOT.get((preset, family.task.kind), "")
+        raise InputError(f"There is no preset {preset!r} for {options.recipe}{why}. Choose from {', '.join(presets)}.")
     tokenizer = None
+    for name in (
+        () if kzoo.models.preset_config(preset).vocab_size else ("tokenizer", "vocab_size", "embeddings", "seq_len")
+    ):
+        if getattr(options, name):
+            raise InputError(f"--{name} is for text, and {preset} reads pictures.")
     if options.tokenizer not in (None, *family.tokenizers):
         at_most_one(options, "tokenizer", "vocab_size")
         is_name = "/" in options.tokenizer and is_hub_name(options.tokenizer)  # a bare word is a misspelled kind

@@ -11,9 +11,9 @@ import keras
 
 
 class Progress(keras.callbacks.Callback):
-    def __init__(self, show: Callable[[float, str], None], tokens_per_step: float) -> None:
+    def __init__(self, show: Callable[[float, str], None], tokens_per_step: float, unit: str = "tokens") -> None:
         super().__init__()
-        self._show, self._tokens_per_step = show, tokens_per_step
+        self._show, self._tokens_per_step, self._unit = show, tokens_per_step, unit
         self._recent: collections.deque[tuple[float, ...]] = collections.deque(maxlen=30)
         self._is_compiled = False
         self._seconds: collections.deque[float] = collections.deque(maxlen=10_000)
@@ -38,7 +38,7 @@ class Progress(keras.callbacks.Callback):
         seconds, total, count = map(sum, zip(*self._recent, strict=True))
         pace = seconds / len(self._recent)
         left = datetime.timedelta(seconds=round(pace * (run.end - run.step)))
-        speed = f"{self._tokens_per_step / pace:,.0f} tokens/s"
+        speed = f"{self._tokens_per_step / pace:,.0f} {self._unit}/s"
         self._show(
             run.step / run.end, f"step {run.step:,}/{run.end:,}  loss {total / (count or 1):.3f}  {speed}  {left} left"
         )

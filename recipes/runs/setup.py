@@ -54,8 +54,12 @@ def decoding_options(options: Options, model: Any) -> dict[str, Any]:
     return given
 
 
-def load_for_text(options: Options) -> Any:
-    if (model := load_model(options)).tokenizer is None:
+def load_for_text(options: Options, *also: str) -> Any:
+    """`also` is what else the job can give a model to read."""
+    model = load_model(options)
+    if (reads := model.backbone.config.reads) not in ("text", *also):
+        raise InputError(f"{options.model} reads {reads}, which {options.recipe} does not take.")
+    if model.tokenizer is None and model.backbone.config.vocab_size:
         raise InputError(f"{options.model} has no tokenizer, so it cannot take text.")
     return model
 
@@ -108,4 +112,4 @@ def batch_size(options: Options, seq_len: int, strategy: tf.distribute.Strategy,
 
 
 def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(value, default=lambda picture: picture.digest).encode()).hexdigest()

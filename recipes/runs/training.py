@@ -69,7 +69,8 @@ def fit(
     mode = "min" if validation.lower_is_better else "max"
     checkpoint = Checkpoint(folder, options.checkpoint_every, monitor=f"val_{validation.metric}", mode=mode)  # type: ignore[arg-type]
     with console.progress() as show:
-        callbacks, progress = [budget, *others, validation, checkpoint], Progress(show, data.facts["tokens_per_step"])
+        progress = Progress(show, data.facts["tokens_per_step"], data.facts.get("reads", "tokens"))
+        callbacks = [budget, *others, validation, checkpoint]
         if is_chief(model.distribute_strategy):
             callbacks.insert(1, progress)
             callbacks.append(RunLog(folder, functools.partial(draw_curves, metric=validation.metric, **picture)))
@@ -105,11 +106,14 @@ def _model_card(model: Task, options: Options, report: str) -> str:
 
     command = " \\\n  ".join([f"python -m recipes.{options.recipe}", *map(shlex.quote, options.typed)])
     config = model.backbone.config
+    rows, example = f"rows of {model.seq_len} tokens", "Some text."
+    if config.reads != "text":
+        rows, example = f"{config.reads} of {' x '.join(map(str, config.size))}", f"path/to/{config.reads[:-1]}"
     return (
         f"# A {type(model).__name__} trained with kzoo {kzoo.__version__}\n\n"
         f"`{model.backbone.architecture}` with {config.layers} layers of width {config.width}, "
-        f"{model.count_params():,} parameters, and rows of {model.seq_len} tokens.\n\n"
+        f"{model.count_params():,} parameters, and {rows}.\n\n"
         f"## Training\n\n{block(command)}\n\n## Results on validation data\n\n{block(report)}\n\n"
-        '## Use\n\n    import kzoo\n\n    kzoo.load("path/to/this/folder").infer(["Some text."])\n\n'
-        "## Limits\n\nThe model reflects its training text, biases included, and that text's licence may bind it.\n"
+        f'## Use\n\n    import kzoo\n\n    kzoo.load("path/to/this/folder").infer(["{example}"])\n\n'
+        "## Limits\n\nThe model reflects its training data, biases included, and that data's licence may bind it.\n"
     )

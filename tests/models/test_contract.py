@@ -41,7 +41,7 @@ def close(actual, expected, atol=2e-5):
 
 
 def test_every_architecture_is_covered():
-    variants = [*VARIANTS.values(), *toys.GENERATIVE.values()]  # the second in test_generative.py
+    variants = [*VARIANTS.values(), *toys.GENERATIVE.values(), *toys.SEEING.values()]  # see the files beside this
     assert {toys.backbone(preset).architecture for preset, _ in variants} == set(ARCHITECTURES)
 
 

@@ -1,11 +1,11 @@
 """Finding a model's family."""
 
 from kzoo.errors import InputError
-from kzoo.formats.huggingface import encoders, generators
+from kzoo.formats.huggingface import encoders, generators, vision
 from kzoo.formats.huggingface.family import Family
 from kzoo.models.backbone import BackboneConfig
 
-_FAMILIES = *encoders.FAMILIES, *generators.FAMILIES
+_FAMILIES = *encoders.FAMILIES, *generators.FAMILIES, vision.VIT
 
 
 def family_named(model_type: str) -> Family:

@@ -30,6 +30,7 @@ class Place(NamedTuple):
     part: int = 0  # of a matrix that holds several projections
     parts: int = 1
     unused_rows: int = 0  # at the top of a table
+    shaped: Callable[[tuple[int, ...]], tuple[int, ...]] = tuple  # its stored shape, from that of a matrix or a vector
 
 
 Table = Mapping[str, str | Place]  # by kzoo's name for a layer, or for a single weight; {} is a block's number
@@ -73,13 +74,17 @@ class Family:
         """Where the weight of this name is in a task of this kind, less `prefix`."""
         table = self.backbone if weight.startswith("backbone.") else self.heads[kind].table
         name = weight.removeprefix("backbone.")
-        if isinstance(whole := table.get(name), str):
-            return Place(whole)
+        if whole := table.get(name):
+            return Place(whole) if isinstance(whole, str) else whole
         layer, _, leaf = re.sub(r"\d+", "{}", name).rpartition(".")
         if (found := table.get(layer)) is None:
             return None
         found = Place(found) if isinstance(found, str) else found
         return found._replace(name=found.name.format(*re.findall(r"\d+", name)) + "." + _LEAVES[leaf])
+
+
+def as_one_row(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return 1, *shape
 
 
 def their_activation(ours: str) -> str:

@@ -8,6 +8,7 @@ from kzoo.formats.huggingface.family import (
     Head,
     Place,
     Settings,
+    as_one_row,
     attention,
     blocks,
     fused,
@@ -216,7 +217,7 @@ MARIAN = Family(
     read_more=_read_marian,
     write_more=lambda config: {"decoder_attention_heads": config.heads, "decoder_ffn_dim": config.inner_width},
     prefix="model",
-    backbone={"token_embedding": "shared", "output_bias": "final_logits_bias"}
+    backbone=dict[str, str | Place](token_embedding="shared", output_bias=Place("final_logits_bias", shaped=as_one_row))
     | blocks("encoder_blocks", "encoder.layers", _MARIAN_BLOCK)
     | blocks("decoder_blocks", "decoder.layers", _MARIAN_BLOCK),
     heads={"seq2seq": Head("MarianMTModel")},

@@ -19,6 +19,12 @@ USES = {
 
 def model_card(model: Any, config: dict[str, Any], about: str) -> str:
     (tag, opener), backbone = USES[model.kind], model.backbone.config
+    if backbone.reads == "images":
+        tag, opener = (
+            ("image-classification", "AutoModelForImageClassification")
+            if model.kind == "classifier"
+            else ("image-feature-extraction", opener)
+        )
     text = json.dumps(getattr(model, "source_prefix", "") + "Some text.")
     inputs = '"Which text?", "Some text."' if model.kind == "span_answerer" else text
     run = (
@@ -27,7 +33,7 @@ def model_card(model: Any, config: dict[str, Any], about: str) -> str:
         else "model(**inputs)"
     )
     code = [
-        f"from transformers import {opener}, AutoTokenizer",
+        f"from transformers import {opener}" + ", AutoTokenizer" * bool(model.tokenizer),
         "",
         f'model = {opener}.from_pretrained("path/to/this/folder")',
         'tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder")',

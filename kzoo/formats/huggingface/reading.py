@@ -12,6 +12,7 @@ from kzoo.formats.huggingface.generation import read_decoding
 from kzoo.formats.huggingface.repository import GOOGLE_CONFIG, Repository
 from kzoo.formats.huggingface.sentence_modules import MODULES, read_embedder
 from kzoo.formats.huggingface.tokenizer_reading import TOKENIZER_CONFIG, read_tokenizer
+from kzoo.formats.huggingface.vision import PREPROCESSOR
 from kzoo.formats.huggingface.weight_files import fingerprint_of, open_weights
 from kzoo.formats.huggingface.weights import plain_names, read_weights
 from kzoo.formats.stored import Stored
@@ -33,7 +34,7 @@ def read_model(repository: Repository) -> Stored:
             if repository.has(MODULES) and "embedder" in family.heads and not _is_ranker(theirs)
             else _named_kind(family, theirs)
         )
-        tokenizer = read_tokenizer(repository, theirs)
+        tokenizer = read_tokenizer(repository, theirs) if config.vocab_size else None
         limit = repository.json(TOKENIZER_CONFIG).get("model_max_length") or config.max_length
         task: dict[str, Any] = {"seq_len": int(min(limit, config.max_length))}
         generation = repository.json("generation_config.json") or theirs
@@ -79,6 +80,7 @@ def tokenizer_of(repository: Repository) -> Tokenizer | None:
 def _their_config(repository: Repository) -> dict[str, Any]:
     if repository.has(CONFIG):
         config = repository.json(CONFIG)
+        config |= {PREPROCESSOR: repository.json(PREPROCESSOR)} if "patch_size" in config else {}
         return ({"model_type": "bert"} if "type_vocab_size" in config else {"model_type": None}) | config
     if not repository.has(GOOGLE_CONFIG):
         raise InputError(f"{repository.name} is not a Transformers model: it has no {CONFIG}.")
@@ -144,6 +146,8 @@ def _head_settings(family: Family, kind: str, theirs: Settings, arrays: Arrays, 
     names = {int(number): str(name) for number, name in (theirs.get("id2label") or {}).items()}
     count = len(names) or (arrays[place.name].shape[0] if place.name in arrays else 2)
     labels = [names[number] if names else f"LABEL_{number}" for number in range(count)]
+    # ImageNet has two classes named "crane".
+    labels = [f"{name} ({at})" if labels.index(name) < at else name for at, name in enumerate(labels)]
     if kind == "tagger":
         return {"labels": labels}
     is_multi_label = theirs.get("problem_type") == "multi_label_classification"

@@ -47,7 +47,7 @@ def read_weights(
     ours = {name: _stand_in(name, shapes[name], kind) for name, place in places.items() if place.name not in theirs}
     ours = {name: array for name, array in ours.items() if array is not None}
     wanted = {
-        place.name: np.broadcast_to(0, _their_shape(family, name, shapes[name], place))
+        place.name: np.broadcast_to(0, place.shaped(_plain_shape(family, name, shapes[name], place)))
         for name, place in places.items()
         if name not in ours
     }
@@ -58,6 +58,7 @@ def read_weights(
 
     def taken(name: str, place: Place) -> StoredArray:
         def change(array: np.ndarray) -> np.ndarray:
+            array = array.reshape(_plain_shape(family, name, shapes[name], place))
             array = array.T if _is_transposed(family, name) else array
             return np.split(array, place.parts, axis=-1)[place.part][place.unused_rows :].reshape(shapes[name])
 
@@ -74,9 +75,9 @@ def write_weights(family: Family, kind: str, ours: Mapping[str, np.ndarray]) -> 
             place = _place(family, name, kind)
             has_prefix = name.startswith("backbone.") and kind != "embedder" and place.name not in _OUTSIDE_THE_BACKBONE
             array = np.pad(array, [(place.unused_rows, 0), (0, 0)]) if place.unused_rows else array
-            array = array[None] if place.name == "final_logits_bias" else array
             their_name = f"{family.prefix}.{place.name}" if has_prefix and family.prefix else place.name
-            groups[their_name][place.part] = array.T if _is_transposed(family, name) else array
+            array = array.T if _is_transposed(family, name) else array
+            groups[their_name][place.part] = array.reshape(place.shaped(array.shape))
     axis = 0 if family.kernels_are_transposed else -1
     return {name: np.ascontiguousarray(np.concatenate([x[at] for at in sorted(x)], axis)) for name, x in groups.items()}
 
@@ -91,8 +92,8 @@ def _is_transposed(family: Family, name: str) -> bool:
     return family.kernels_are_transposed and name.endswith(".kernel")
 
 
-def _their_shape(family: Family, name: str, shape: tuple[int, ...], place: Place) -> tuple[int, ...]:
-    sizes = [1, *shape] if place.name == "final_logits_bias" else list(shape)
+def _plain_shape(family: Family, name: str, shape: tuple[int, ...], place: Place) -> tuple[int, ...]:
+    sizes = list(shape)
     sizes[-1] *= place.parts
     sizes[0] += place.unused_rows
     return tuple(sizes[::-1] if _is_transposed(family, name) else sizes)

@@ -17,6 +17,7 @@ from kzoo.formats.huggingface.model_card import MARK, model_card
 from kzoo.formats.huggingface.sentence_modules import write_embedder
 from kzoo.formats.huggingface.tokenizer_reading import layout_of
 from kzoo.formats.huggingface.tokenizer_writing import write_tokenizer
+from kzoo.formats.huggingface.vision import PREPROCESSOR
 from kzoo.formats.huggingface.weights import write_weights
 from kzoo.io.folder import CONFIG, WEIGHTS
 from kzoo.io.writing import list_folder, make_folder, read_file, staged_folder, write_files
@@ -32,7 +33,7 @@ _FOR_TRAINING = {
 }
 _OWN = {
     *(CONFIG, WEIGHTS, "README.md", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
-    *("modules.json", "1_Pooling", "sentence_bert_config.json", *MarianPieces.files),
+    *("modules.json", "1_Pooling", "sentence_bert_config.json", PREPROCESSOR, *MarianPieces.files),
 }
 
 
@@ -47,7 +48,9 @@ def to_huggingface(model: Task, path: str | os.PathLike, *, overwrite: bool = Fa
         raise InputError(f"Only a task can be written for Transformers, not a {type(model).__name__}.")
     path, family = os.path.normpath(path) if "://" not in str(path) else str(path), _family(model)
     config = _config(model, family)
-    files: dict[str, Any] = {CONFIG: config}
+    files: dict[str, Any] = {CONFIG: config} | (
+        {PREPROCESSOR: config.pop(PREPROCESSOR)} if PREPROCESSOR in config else {}
+    )
     if model.tokenizer is not None:
         length = model.backbone.config.max_length if model.kind == "masked_lm" else model.seq_len
         uses_segments = config["model_type"] == "bert" and config["type_vocab_size"] > 1
@@ -55,7 +58,7 @@ def to_huggingface(model: Task, path: str | os.PathLike, *, overwrite: bool = Fa
     if hasattr(model, "decoding"):
         ids = {name: value for name, value in config.items() if name.endswith("_token_id") and value is not None}
         files["generation_config.json"] = ids | write_generation(model.decoding, model.tokenizer)
-    if model.kind == "embedder":
+    if model.kind == "embedder" and model.backbone.config.reads == "text":
         files |= write_embedder(model)
     files["README.md"] = model_card(model, config, about).encode()
     if not is_chief(model.distribute_strategy):
@@ -95,8 +98,8 @@ def _config(model: Any, family: Family) -> dict[str, Any]:
     name = "BertForPreTraining" if getattr(model, "next_sentence", False) else "XLM" * is_xlm + name
     config: dict[str, Any] = {"architectures": [name], "model_type": family.model_types[is_xlm], "dtype": "float32"}
     config |= family.write_config(model.backbone.config)
+    roles = {"pad": "pad", "bos": "start", "eos": "end"} if model.backbone.config.vocab_size else {}
     # Transformers' own defaults may lie outside a small vocabulary.
-    roles = {"pad": "pad", "bos": "start", "eos": "end"}
     roles |= {"cls": "start", "sep": "end"} if config["model_type"] == "modernbert" else {}
     roles |= {"decoder_start": "decoder_start"} if model.kind == "seq2seq" else {}
     ids = {f"{name}_token_id": getattr(tokenizer, f"{role}_id", int(role == "pad")) for name, role in roles.items()}

@@ -1,5 +1,6 @@
 """The base of the kinds of attention that never build a matrix of all tokens by all."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -47,6 +48,9 @@ class EfficientAttention(MultiHeadAttention):
         # The output is linear in the values, so mixing the identity gives the weights.
         identity = tf.eye(ops.shape(value)[2], batch_shape=tf.shape(value)[:2], dtype=value.dtype)
         return mixed, self._mix_rows(query, key, identity, tokens, False)
+
+    def _drop(self, training: bool) -> Callable[[Tensor], Tensor]:
+        return lambda weights: self.attend.drop(weights, training=training)
 
     def _scaled(self, query: Tensor) -> Tensor:
         return query * (query.shape[-1] ** -0.5 if self.scale is None else self.scale)

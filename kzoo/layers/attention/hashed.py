@@ -86,8 +86,8 @@ class LshAttention(EfficientAttention):
             own, earlier = distances(places[at]), [~band.is_near(distances(x)) for x in places[:at]]
             is_new = functools.reduce(tf.logical_and, earlier, band.is_near(own))
             bias = tf.where(is_new, tf.where(own == 0, _OWN_SCORE, 0.0), HIDDEN)
-            in_order = (_permuted(x, orders[at], ranks[at]) for x in (query, key, value))
-            output, log_total = band.attend(*in_order, bias, functools.partial(self.attend.drop, training=training))
+            queries, keys, values = (_permuted(x, orders[at], ranks[at]) for x in (query, key, value))
+            output, log_total = band.attend(queries, keys, values, bias, self._drop(training))
             return _permuted(output, ranks[at], orders[at]), _permuted(log_total, ranks[at], orders[at])
 
         return merged([one_round(at) for at in range(self.rounds)])

@@ -28,7 +28,7 @@ class _Sliding(EfficientAttention):
         places = tf.range(length)[None] + (0 if runs is None else runs * self.radius)  # other documents lie too far
         distances = band.distances(places[:, None], tf.where(tokens["padding_mask"], places, FAR)[:, None])
         bias = tf.where(band.is_near(distances), self._by_distance(distances), HIDDEN)
-        return band.attend(query, key, value, bias, functools.partial(self.attend.drop, training=training))
+        return band.attend(query, key, value, bias, self._drop(training))
 
     def _by_distance(self, distances: Tensor) -> Tensor:
         """A term on the scores, for distances [B, 1, ...]."""

@@ -1,0 +1,80 @@
+"""Pictures with their labels or their captions, read into memory at the size that a model takes."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from itertools import islice, tee
+from typing import Literal
+
+from kzoo.errors import InputError
+from kzoo.io.cells import as_text
+from kzoo.io.examples import Examples, RawExample, settled_examples
+from kzoo.io.inputs import InputRow, malformed
+from kzoo.io.notes import Notes, Skipped
+from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
+from kzoo.io.pictures import Picture, Size, own_size, read_pictures
+from kzoo.io.samples import Sample, Sampler
+from kzoo.io.sources import Source, describe
+
+_MEASURED = 25
+
+
+def read_labelled_pictures(
+    source: Source,
+    size: Size,
+    options: ReadOptions = DEFAULT_OPTIONS,
+    *,
+    target: Literal["auto", "label", "labels", "number"] = "auto",
+    labels: Sequence[str] | None = None,
+    held_out: bool = False,
+) -> Examples:
+    """`read_examples` for images or clips, which stand in `texts`. An unreadable one is skipped and reported.
+
+    Args:
+        source: a folder per class, IDX, .npy or .npz files, or a table of paths.
+        size: the model's `config.size`: (height, width), or (frames, height, width) for clips.
+        held_out: of a set with two parts, such as `train-*` and `t10k-*`, takes the one that is not for training.
+    """
+    samples = Sampler(options, len(size) == 3, "number" if target == "number" else "label", held_out)(source)
+    rows = [
+        RawExample(sample.place, [None if fault else picture], sample.cell, fault)
+        for sample, picture, fault in _decoded(samples, size)
+    ]
+    return settled_examples(rows, source, options, target, labels)
+
+
+def read_captions(source: Source, size: Size, options: ReadOptions = DEFAULT_OPTIONS) -> list[tuple[Picture, str]]:
+    """From a table of images' paths and their captions. A cell may hold a list of captions."""
+    pairs, skipped = [], Skipped()
+    seen: dict[str, Picture] = {}  # so that an image with several captions is held once
+    for sample, picture, fault in _decoded(Sampler(options, False, "caption")(source), size):
+        captions = list(filter(None, map(as_text, sample.cell if isinstance(sample.cell, list) else [sample.cell])))
+        if fault or not captions:
+            skipped.add(sample.place, fault or "no caption")
+        else:
+            pairs += [(seen.setdefault(picture.digest, picture), caption) for caption in captions]
+    if not pairs:
+        raise InputError(f"{describe(source)} has no usable rows. {skipped}".strip())
+    skipped.report()
+    return pairs
+
+
+def picture_inputs(source: Source | None, size: Size, options: ReadOptions, keep: Sequence[str]) -> Iterator[InputRow]:
+    """`read_inputs` for pictures. Each row keeps its `input`, since a folder gives no other way to match it up."""
+    for sample in Sampler(options, len(size) == 3, None, True, keep)(source):
+        if sample.fault:
+            raise malformed(sample.place, sample.fault)
+        (picture,) = read_pictures([sample[:2]], size)
+        yield InputRow(picture, None, (sample.kept or {}) | {"input": sample.place})  # type: ignore[arg-type]
+
+
+def usual_size(source: Source, options: ReadOptions, is_clip: bool, wanted: str) -> Size | None:
+    """The median of the first few pictures' own."""
+    samples = islice(Sampler(options, is_clip, wanted, notes=Notes(is_silent=True))(source), _MEASURED)
+    sizes = list(filter(None, (own_size(sample.place, sample.content, is_clip) for sample in samples)))
+    return tuple(map(statistics.median_low, zip(*sizes, strict=True))) or None
+
+
+def _decoded(samples: Iterator[Sample], size: Size) -> Iterator[tuple[Sample, Picture, str | None]]:
+    samples, ahead = tee(samples)
+    for sample, picture in zip(samples, read_pictures((sample[:2] for sample in ahead), size), strict=True):
+        yield sample, picture, sample.fault or picture.fault

@@ -1,0 +1,87 @@
+"""Many pictures in one array, with their labels in another: IDX, .npy and .npz files."""
+
+import io
+import re
+import zipfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from kzoo.errors import InputError
+from kzoo.io.files import File
+from kzoo.io.notes import Notes, listing
+from kzoo.io.pictures import is_one_picture
+from kzoo.io.sources import list_files
+
+_IDX_NAME, _NUMPY_NAME = re.compile(r"(?i)idx\d(\W?ubyte)?$|\.idx$"), re.compile(r"(?i)\.np[yz]$")
+_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_TRAINING, _HELD_OUT = re.compile("(?i)train"), re.compile("(?i)t10k|test|val")
+
+
+def is_stack(file: File) -> bool:
+    return bool(_IDX_NAME.search(file.name) or _NUMPY_NAME.search(file.name))
+
+
+def stacked_samples(
+    files: Sequence[File], is_clip: bool, held_out: bool, notes: Notes
+) -> Iterator[tuple[str, np.ndarray, Any, File]]:
+    """Each picture's place, array, label or None, and file. Of a set with two parts, only one is read."""
+    files = _one_part({file.path: file for file in files}, held_out, notes, lambda path: path.rpartition("/")[2])
+    if len(files) == 1 and _IDX_NAME.search(files[0].name):
+        files = [*files, *_labels_beside(files[0])]
+    arrays = [(file, name, array) for file in files for name, array in _arrays(file, held_out, notes)]
+    labels = [array.reshape(-1) for _, _, array in arrays if _is_column(array)]
+    stacks = [(file, name, array) for file, name, array in arrays if not _is_column(array)]
+    if not stacks or (labels and [len(x) for x in labels] != [len(x) for *_, x in stacks]):
+        shapes = listing([f"{name} is {list(array.shape)}" for _, name, array in arrays])
+        raise InputError(f"Each array of pictures needs one of labels, with one for each picture, but {shapes}.")
+    for at, (file, name, array) in enumerate(stacks):
+        if not labels and is_one_picture(array, is_clip):
+            yield name, array, None, file
+            continue
+        if not is_clip and len(array) and not is_one_picture(array[0], False) and is_one_picture(array[0], True):
+            raise InputError(
+                f"{name} is {list(array.shape)}. For clips, pass --preset=vivit-tiny. Images have their channels last."
+            )
+        cells = labels[at].tolist() if labels else [None] * len(array)
+        for row, cell in enumerate(cells):
+            yield f"{name}, row {row + 1}", array[row], cell.decode() if isinstance(cell, bytes) else cell, file
+
+
+def _is_column(array: np.ndarray) -> bool:
+    return array.ndim < 2 or array.shape[1:] == (1,)
+
+
+def _one_part(named: dict[str, Any], held_out: bool, notes: Notes, name_of: Any = str) -> list[Any]:
+    training, others = ([path for path in named if part.search(name_of(path))] for part in (_TRAINING, _HELD_OUT))
+    if not (training and others):
+        return list(named.values())
+    chosen = others if held_out else training
+    notes.say(listing(chosen), f"read as the {'held-out' if held_out else 'training'} part of the set.")
+    return [named[path] for path in chosen]
+
+
+def _labels_beside(images: File) -> list[File]:
+    folder, slash, name = images.path.rpartition("/")
+    if (other := name.replace("images", "labels").replace("idx3", "idx1")) == name:
+        return []
+    try:
+        return list_files([folder + slash + other], Notes())
+    except InputError:
+        return []
+
+
+def _arrays(file: File, held_out: bool, notes: Notes) -> list[tuple[str, np.ndarray]]:
+    with file.open() as stream:
+        content = stream.read()
+    try:
+        if _IDX_NAME.search(file.name):
+            shape = np.frombuffer(content, ">u4", content[3], offset=4)
+            return [(file.path, np.frombuffer(content, _IDX_TYPES[content[2]], offset=4 + shape.nbytes).reshape(shape))]
+        saved = np.load(io.BytesIO(content), allow_pickle=False)
+        if isinstance(saved, np.ndarray):
+            return [(file.path, saved)]
+        return [(f"{file.path}, {key}", saved[key]) for key in _one_part({key: key for key in saved}, held_out, notes)]
+    except (ValueError, LookupError, EOFError, zipfile.BadZipFile):
+        raise InputError(f"{file.path} is cut off, or does not hold plain arrays of numbers or strings.") from None

@@ -1,0 +1,98 @@
+"""What `infer` is given, as columns of rows and then as tensors: texts, pictures or vectors."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kzoo.errors import InputError
+from kzoo.io import Picture
+from kzoo.io.notes import Skipped
+from kzoo.io.pictures import is_one_picture, read_pictures
+from kzoo.layers.part import Tensor
+
+
+def columns_for(config: Any, inputs: Any, pairs: Any) -> tuple[list[list[Any]], dict[int, str]]:
+    """The rows as a backbone of this config reads them, and why each unreadable picture is, by its row."""
+    if config.reads == "text":
+        return text_columns(inputs, pairs), {}
+    if pairs is not None:
+        raise InputError(f"The model reads {config.reads}, and takes no pairs.")
+    if config.reads == "vectors":
+        return [[_vectors(at, row, config.features) for at, row in enumerate(_as_rows(inputs))]], {}
+    rows = [inputs] if is_single(config, inputs) else _as_rows(inputs)
+    places = (str(row) if isinstance(row, str | os.PathLike | Picture) else f"Row {at}" for at, row in enumerate(rows))
+    pictures, faults, skipped = list(read_pictures(zip(places, rows, strict=True), config.size)), {}, Skipped()
+    for at, (row, picture) in enumerate(zip(rows, pictures, strict=True)):
+        if fault := row.fault if isinstance(row, Picture) else picture.fault:
+            faults[at] = fault
+            skipped.add(picture.place, fault)
+    skipped.report()
+    return [[picture.pixels for picture in pictures]], faults
+
+
+def is_single(config: Any, inputs: Any) -> bool:
+    """Whether this is one input, and not a list of them."""
+    if config.reads in ("images", "clips") and hasattr(inputs, "__array_interface__"):
+        return is_one_picture(np.asarray(inputs), config.reads == "clips")
+    return isinstance(inputs, str | bytes | os.PathLike)
+
+
+def spec_for(config: Any) -> tf.TypeSpec:
+    """That of a batch of one column."""
+    if config.reads == "vectors":
+        return tf.RaggedTensorSpec([None, None, config.features], tf.float32, ragged_rank=1)
+    return (
+        tf.TensorSpec([None], tf.string) if config.reads == "text" else tf.TensorSpec([None, *config.size, 3], "uint8")
+    )
+
+
+def as_batch(config: Any, rows: list[Any]) -> Tensor:
+    if config.reads == "vectors":
+        return tf.RaggedTensor.from_row_lengths(np.concatenate(rows), np.array([len(row) for row in rows], np.int64))
+    return tf.constant(rows, tf.string) if config.reads == "text" else tf.constant(np.stack(rows))
+
+
+def array_inputs(config: Any, batch: Tensor, seq_len: int) -> tuple[dict[str, Tensor], Tensor]:
+    """The backbone's inputs for a batch that is not text, and whether each row is cut."""
+    if config.reads != "vectors":
+        return {config.reads: batch}, tf.zeros(tf.shape(batch)[:1], tf.bool)
+    lengths = tf.cast(batch.row_lengths(), tf.int32)
+    width = tf.clip_by_value(tf.reduce_max(lengths), 1, seq_len)
+    vectors = tf.ensure_shape(batch.to_tensor(shape=tf.stack([-1, width, -1])), [None, None, config.features])
+    return {"vectors": vectors, "padding_mask": tf.sequence_mask(lengths, width)}, lengths > seq_len
+
+
+def text_columns(texts: Any, pairs: Any) -> list[list[bytes]]:
+    rows = _as_rows(texts)
+    if pairs is None and rows and all(isinstance(row, tuple | list | np.ndarray) and len(row) == 2 for row in rows):
+        rows, pairs = [row[0] for row in rows], [row[1] for row in rows]
+    columns = [rows] if pairs is None else [rows, _as_rows(pairs)]
+    if len(columns[-1]) != len(rows):
+        raise InputError(f"There are {len(rows)} texts and {len(columns[-1])} pairs.")
+    for column in columns:
+        for index, text in enumerate(column):
+            if not isinstance(text, str | bytes):
+                raise InputError(f"infer takes strings, but row {index} is {text!r:.60}.")
+    return [
+        [text.encode(errors="surrogatepass") if isinstance(text, str) else text for text in column]
+        for column in columns
+    ]
+
+
+def _vectors(index: int, row: Any, features: int) -> np.ndarray:
+    array = np.asarray(row)
+    if array.dtype.kind not in "buif" or array.shape[1:] != (features,) or not np.isfinite(array).all():
+        raise InputError(
+            f"infer takes finite numbers [length, {features}] for each row, but row {index} is {row!r:.60}."
+        )
+    return array.astype(np.float32)
+
+
+def _as_rows(inputs: Any) -> list[Any]:
+    if isinstance(inputs, Mapping) or hasattr(inputs, "columns"):
+        raise InputError("infer takes a list of inputs, not a table. Give it one column.")
+    inputs = inputs.numpy() if tf.is_tensor(inputs) else inputs
+    return [inputs] if isinstance(inputs, str | bytes) else list(inputs)
