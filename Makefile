@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Without bytecode, each of the many processes that the tests start takes 13 seconds longer to import TensorFlow.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup pretrain test test-environments lint peers lock
+.PHONY: setup pretrain test test-environments lint reference peers lock
 
 setup: .venv/.installed
 
@@ -37,6 +37,9 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+reference: setup
+	$(BIN)/python -m tools.write_reference
 
 # The peers need other versions of Keras and tokenizers, so they have an environment of their own.
 peers:

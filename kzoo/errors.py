@@ -5,3 +5,22 @@ __all__ = ["InputError"]
 
 class InputError(ValueError):
     """A file, flag or argument is wrong. The message names the cause and what to do."""
+
+
+LEAST_SEQ_LEN = 5  # a pair's three special tokens, and one of each text
+
+
+def require_positive(**values: int) -> None:
+    for name, value in values.items():
+        if value < 1:
+            raise InputError(f"{name} must be 1 or more, not {value}.")
+
+
+def require_seq_len(seq_len: int | None, max_length: int | None = None) -> None:
+    if seq_len is not None and not LEAST_SEQ_LEN <= seq_len <= (max_length or seq_len):
+        allowed = (
+            f"from {LEAST_SEQ_LEN} to the model's max_length, {max_length}"
+            if max_length
+            else f"{LEAST_SEQ_LEN} or more"
+        )
+        raise InputError(f"seq_len must be {allowed}, not {seq_len}.")

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Sequence
 
 from recipes.cli import command, flags
+from recipes.cli.processes import split_at_dashes
 
 
 def main(argv: Sequence[str]) -> int:
@@ -23,9 +24,9 @@ def main(argv: Sequence[str]) -> int:
         flags.text("lengths", "Also score each model on --valid with these values of --seq_len, with commas between."),
         flags.whole("parallel", "Runs at a time, each on its share of the cores.", 1),
     ]
-    split = argv.index("--") if "--" in argv else len(argv)
-    options = command.parse("compare", __doc__, definitions, argv[:split])
-    options.shared = list(argv[split + 1 :])
+    own, shared = split_at_dashes(argv)
+    options = command.parse("compare", __doc__, definitions, own)
+    options.shared = shared
     return command.run("compare", options)
 
 

@@ -10,7 +10,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -19,14 +18,15 @@ from pathlib import Path
 from typing import Any
 
 from recipes.cli import command, console, flags
+from recipes.cli.processes import free_addresses, share_of, split_at_dashes
 
 _GRACE_SECONDS = 10  # for the others to say what they saw
 
 
 def main(argv: Sequence[str]) -> int:
-    split = argv.index("--") if "--" in argv else len(argv)
-    options = command.parse("launch", __doc__, [flags.whole("workers", "How many processes.", 2)], argv[:split])
-    if not (program := list(argv[split + 1 :])):
+    own, program = split_at_dashes(argv)
+    options = command.parse("launch", __doc__, [flags.whole("workers", "How many processes.", 2)], own)
+    if not program:
         return console.fail("Name what to run: python -m recipes.launch -- bert_pretrain ...", command.INPUT_FAULT)
     if not program[0].endswith(".py"):
         program[:1] = ["-m", f"recipes.{program[0].removeprefix('recipes.')}"]
@@ -40,16 +40,6 @@ def main(argv: Sequence[str]) -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, forward)
     return _wait(workers)
-
-
-def free_addresses(count: int) -> list[str]:
-    with contextlib.ExitStack() as stack:
-        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [f"127.0.0.1:{server.getsockname()[1]}" for server in servers]
-
-
-def share_of(items: Sequence[Any], index: int, count: int) -> Sequence[Any]:
-    return items[index * len(items) // count : (index + 1) * len(items) // count] or [items[index % len(items)]]
 
 
 def _all_gpus() -> str:

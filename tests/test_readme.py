@@ -8,8 +8,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import keras
 import pytest
 
+import kzoo
+from kzoo.models import presets
 from tests import toys
 from tests.processes import ROOT
 
@@ -61,6 +64,25 @@ def test_the_python_example(workplace):
     exec(shortened(block("python"), "steps_per_epoch=500", "steps_per_epoch=2"), names)
     assert names["classifier"].infer("good")[0].keys() == {"label", "score", "probabilities"}
     assert names["own"].outputs[0].shape == (None, 1)
+
+
+def test_the_example_of_a_new_model(workplace, monkeypatch):
+    for registry in ("ARCHITECTURES", "_PRESETS"):
+        monkeypatch.setattr(presets, registry, dict(getattr(presets, registry)))
+    monkeypatch.setattr("kzoo.formats.native.ARCHITECTURES", presets.ARCHITECTURES)
+    example, names = block("python", (ROOT / "docs/adding_a_model.md").read_text()), {"__name__": __name__}
+    exec(shortened(example, "steps_per_epoch=500", "steps_per_epoch=2"), names)
+    model, text = names["model"], "the [MASK] eats"
+    assert model.backbone.count_params() == model.backbone.config.parameter_count()
+    model.save("squared.keras")
+    for loaded in (kzoo.load("runs/squared"), keras.saving.load_model("squared.keras")):
+        assert loaded.infer(text)[0]["text"] == model.infer(text)[0]["text"]
+    assert len(kzoo.analysis.remove_heads(model, ["encoder.0.1"]).backbone.heads()) == 3
+    with pytest.raises(kzoo.InputError, match="of its own"):
+        kzoo.models.register({})(type("Rival", (kzoo.models.Bert,), {}))
+    del presets.ARCHITECTURES["squared"]
+    with pytest.raises(kzoo.InputError, match="import the code that registers it"):
+        kzoo.load("runs/squared")
 
 
 def test_the_example_of_layers():

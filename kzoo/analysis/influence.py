@@ -30,6 +30,8 @@ Goal = tuple[str, Callable[[Tensor], Tensor]]  # in words; and from the task's o
 
 @dataclasses.dataclass(eq=False)
 class Influence:
+    """What `integrated_gradients` found for a text."""
+
     explains: str  # the number that is explained, in words
     ids: np.ndarray  # [T], of the text that the model reads
     scores: np.ndarray  # [T]: how much each token raised that number

@@ -13,7 +13,7 @@ from kzoo.errors import InputError
 from kzoo.layers.part import Tensor
 from kzoo.models import Decoder, EncoderDecoder
 from kzoo.tasks import Task
-from kzoo.tasks.columns import text_columns
+from kzoo.tasks.columns import encoded_texts
 from kzoo.tasks.inference import changed
 from kzoo.training.precision import precision_of
 from kzoo.training.weights import named_layers
@@ -83,7 +83,7 @@ def read_corpus(model: Any, texts: Iterable[Any], pairs: Iterable[str] | None = 
     """The texts that have tokens, for the stack that reads them. Pairs come as for `infer`, and count for encoders."""
     require_text_model(model)
     require_heads(model, "A study of a corpus")
-    first, *second = text_columns(texts, pairs)
+    first, *second = encoded_texts(texts, pairs)
     takes_pairs = second and list(model.backbone.attentions()) == ["encoder"]
     pair_ids = model.tokenizer.encode(second[0]) if takes_pairs else [None] * len(first)
     readings = [

@@ -7,9 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.data.classification import report_cut
-from kzoo.data.seeking import require_positive
 from kzoo.data.sliding import DEFAULT_WINDOWS, Windows, slide_all, window_batches
 from kzoo.data.windows import check_lengths
+from kzoo.errors import require_positive
 from kzoo.io import Questions, ReadOptions, Source, read_questions
 from kzoo.tokenizers import Tokenizer
 

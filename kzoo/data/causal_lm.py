@@ -8,22 +8,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from kzoo.data.cache import TokenCache, require_tokenizer
 from kzoo.data.chunks import NOTHING, Chunks, each_once, mixed_stream
 from kzoo.data.in_order import one_after_another, side_by_side
-from kzoo.data.mixtures import mixed_counts, weighted_sources
-from kzoo.data.seeking import finish, in_full_batches, no_autograph, require_positive, seekable
-from kzoo.data.streams import tokenize_stream
-from kzoo.errors import InputError
-from kzoo.io import Corpus, Source
+from kzoo.data.mixtures import Text, caches_of, mixed_counts, weighted_sources
+from kzoo.data.seeking import endless, finish, in_full_batches, no_autograph
+from kzoo.errors import require_positive, require_seq_len
 from kzoo.tokenizers import Tokenizer
-
-Text = Source | Corpus | TokenCache
 
 
 @no_autograph
 def causal_lm(
-    text: Text | Sequence[Text],
+    data: Text | Sequence[Text],
     tokenizer: Tokenizer,
     *,
     seq_len: int = 128,
@@ -41,11 +36,8 @@ def causal_lm(
     With `in_order`, each row reads on from the same row of the batch before, for a model that carries its state.
     """
     require_positive(batch_size=batch_size)
-    if seq_len < 5:
-        raise InputError(f"seq_len must be 5 or more, not {seq_len}.")
-    if weights is not None and not training:
-        raise InputError("weights are for training: evaluation counts every row once.")
-    caches = [_cached(source, tokenizer, cache_dir) for source in weighted_sources(text, weights)]
+    require_seq_len(seq_len)
+    caches = caches_of(weighted_sources(data, weights, training), tokenizer, cache_dir, as_stream=True)
     sources = [Chunks(cache, seq_len + 1, overlap=1) for cache in caches]
     shares = list(weights or [source.per_epoch for source in sources])
     steps = math.ceil(sum(source.per_epoch for source in sources) / batch_size)
@@ -72,7 +64,7 @@ def causal_lm(
     if training:
         shape = {"seq_len": seq_len, "batch_size": batch_size, "in_order": in_order}
         one_pass = functools.partial(causal_lm, caches, tokenizer, training=False, **shape)
-        dataset = seekable(from_step(0).apply(tf.data.experimental.assert_cardinality(-1)), from_step, steps, one_pass)
+        dataset = endless(from_step, steps, one_pass)
     elif in_order:
         dataset = finish(one_after_another(caches, batch_size, seq_len, seed).map(reading_on))
     else:
@@ -86,9 +78,3 @@ def causal_lm(
         "bytes_per_token": sum(cache.text_bytes for cache in caches) / sum(cache.tokens for cache in caches),
     }
     return dataset
-
-
-def _cached(text: Any, tokenizer: Tokenizer, cache_dir: str | os.PathLike | None) -> TokenCache:
-    if isinstance(text, TokenCache):
-        return require_tokenizer(text, tokenizer)
-    return tokenize_stream(text if isinstance(text, Corpus) else Corpus(text, verbatim=True), tokenizer, cache_dir)[0]

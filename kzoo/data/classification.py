@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.data.batching import by_length
-from kzoo.data.seeking import no_autograph, require_positive
+from kzoo.data.seeking import no_autograph
 from kzoo.data.windows import check_lengths, classifier_inputs, is_cut, packed_lengths
-from kzoo.errors import InputError
+from kzoo.errors import InputError, require_positive
 from kzoo.io import Examples, ReadOptions, Source, read_examples
 from kzoo.tokenizers import Tokenizer
 

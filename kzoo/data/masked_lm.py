@@ -8,25 +8,21 @@ from typing import Any
 
 import tensorflow as tf
 
-from kzoo.data.cache import TokenCache, require_tokenizer, tokenize_corpus
 from kzoo.data.chunks import Chunks, each_once, mixed_stream, within_documents
 from kzoo.data.masking import mask_tokens
-from kzoo.data.mixtures import mixed_counts, weighted_sources
+from kzoo.data.mixtures import Text, caches_of, mixed_counts, weighted_sources
 from kzoo.data.rows import packed_rows, sentence_pair_rows
-from kzoo.data.seeking import FOREVER, finish, in_full_batches, key_of, no_autograph, require_positive, seekable
-from kzoo.errors import InputError
-from kzoo.io import Corpus, Source
+from kzoo.data.seeking import FOREVER, endless, finish, in_full_batches, key_of, no_autograph
+from kzoo.errors import InputError, require_positive, require_seq_len
 from kzoo.tokenizers import Tokenizer
 
 TRAINING_MASK_RATE = 0.4
 VALIDATION_MASK_RATE = 0.15
 
-Text = Source | Corpus | TokenCache
-
 
 @no_autograph
 def masked_lm(
-    text: Text | Sequence[Text],
+    data: Text | Sequence[Text],
     tokenizer: Tokenizer,
     *,
     seq_len: int = 128,
@@ -42,7 +38,7 @@ def masked_lm(
     """Full rows of packed documents with fresh masks. The batch at step n depends on `seed` and n alone.
 
     Args:
-        text: files, folders or globs, or a `kzoo.io.Corpus`; or several of them.
+        data: files, folders or globs, or a `kzoo.io.Corpus`; or several of them.
         training: if true the batches are endless, and `fit` counts one pass over the text as an epoch. If false
             they are one pass, the same every time.
         mask_rate: the share of tokens to predict: by default 0.4 in training, and 0.15 otherwise.
@@ -56,16 +52,13 @@ def masked_lm(
     require_positive(batch_size=batch_size)
     if tokenizer.mask_id is None:
         raise InputError(f"A {type(tokenizer).__name__} tokenizer has no mask token. Masked LMs need WordPiece.")
-    if seq_len < 5:
-        raise InputError(f"seq_len must be 5 or more, not {seq_len}.")
+    require_seq_len(seq_len)
     if not 0 < mask_rate < 1:
         raise InputError(f"mask_rate must be between 0 and 1, not {mask_rate}.")
     if next_sentence and batch_size < 2:
         raise InputError("Next-sentence prediction needs a batch_size of 2 or more.")
-    if weights is not None and not training:
-        raise InputError("weights are for training: evaluation counts every row once.")
 
-    caches = [_cached(source, tokenizer, cache_dir) for source in weighted_sources(text, weights)]
+    caches = caches_of(weighted_sources(data, weights, training), tokenizer, cache_dir)
     length = seq_len - 2 - next_sentence
     sources = [Chunks(cache, length, within_documents(cache, length) if next_sentence else None) for cache in caches]
     shares = list(weights or [source.per_epoch for source in sources])
@@ -97,7 +90,7 @@ def masked_lm(
     if training:
         shape: dict[str, Any] = {"seq_len": seq_len, "batch_size": batch_size, "next_sentence": next_sentence}
         one_pass = functools.partial(masked_lm, caches, tokenizer, training=False, **shape)
-        dataset = seekable(from_step(0).apply(tf.data.experimental.assert_cardinality(-1)), from_step, steps, one_pass)
+        dataset = endless(from_step, steps, one_pass)
     else:
         # Masks are drawn for fixed groups of rows, so that runs compare whatever their batch size.
         masked = each_once(sources, seed).batch(64).enumerate().map(make_batch).unbatch()
@@ -109,9 +102,3 @@ def masked_lm(
         "token_counts": mixed_counts(caches, shares),
     }
     return dataset
-
-
-def _cached(text: Any, tokenizer: Tokenizer, cache_dir: str | os.PathLike | None) -> TokenCache:
-    if isinstance(text, TokenCache):
-        return require_tokenizer(text, tokenizer)
-    return tokenize_corpus(text if isinstance(text, Corpus) else Corpus(text), tokenizer, cache_dir)[0]

@@ -9,8 +9,9 @@ import tensorflow as tf
 
 from kzoo.data.batching import by_length
 from kzoo.data.classification import targets_and_weights
-from kzoo.data.seeking import no_autograph, require_positive
-from kzoo.data.translation import decoder_inputs, with_end, with_start
+from kzoo.data.pair_rows import decoder_inputs, with_end, with_start
+from kzoo.data.seeking import no_autograph
+from kzoo.errors import InputError, require_positive
 from kzoo.io import Examples, Picture, ReadOptions, Source, read_captions, read_labelled_pictures
 from kzoo.tokenizers import Tokenizer
 
@@ -40,9 +41,10 @@ def picture_classification(
     labels = None if labels is None else [str(label) for label in labels]
     if not isinstance(data, Examples):
         reading = options or ReadOptions()
-        data = read_labelled_pictures(data, size, reading, target=target, labels=labels, held_out=not training)
+        part: Any = "train" if training else "valid"
+        data = read_labelled_pictures(data, size, reading, target=target, labels=labels, part=part)
     facts, weights = targets_and_weights(data, labels, class_weights, row_weights)
-    key, pixels = "clips" if len(size) == 3 else "images", _stacked(data.texts)
+    key, pixels = "clips" if len(size) == 3 else "images", _stacked(data.texts, size)
 
     def take(index: tf.Tensor) -> tuple[Any, Any]:
         return {key: tf.gather(pixels, index)}, tf.gather(facts["targets"], index)
@@ -76,7 +78,7 @@ def captioning(
     is_read = isinstance(data, list | tuple) and all(isinstance(row, tuple) for row in data)
     pairs: Any = data if is_read else read_captions(data, size, options or ReadOptions())  # type: ignore[arg-type]
     pictures = {picture: at for at, picture in enumerate(dict.fromkeys(picture for picture, _ in pairs))}
-    pixels, picture_of = _stacked(list(pictures)), np.array([pictures[picture] for picture, _ in pairs])
+    pixels, picture_of = _stacked(list(pictures), size), np.array([pictures[picture] for picture, _ in pairs])
     ids = with_start(tokenizer.for_targets()([caption for _, caption in pairs]), tokenizer)
     lengths = ids.row_lengths().numpy() + 1
     if training and (cut := np.sum(lengths > seq_len)):
@@ -101,7 +103,9 @@ def captioning(
     return dataset
 
 
-def _stacked(pictures: Sequence[Any]) -> tf.Tensor:
+def _stacked(pictures: Sequence[Any], size: tuple[int, ...]) -> tf.Tensor:
     """A tensor, since an array would be copied into each graph that reads it."""
+    if not all(isinstance(x, Picture) and x.pixels.shape[:-1] == tuple(size) for x in pictures):
+        raise InputError(f"These rows are not pictures of {list(size)}. Read them at that size.")
     with tf.device("/CPU:0"):
         return tf.constant(np.stack([picture.pixels for picture in pictures]))

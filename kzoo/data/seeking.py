@@ -5,8 +5,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from kzoo.errors import InputError
-
 FOREVER = 2**62
 
 # No Python branch in a pipeline depends on a tensor, so AutoGraph would only add seconds to the start.
@@ -23,12 +21,6 @@ def key_of(seed: Any, *path: Any) -> tf.Tensor:
 
 def permutation(size: Any, key: tf.Tensor) -> tf.Tensor:
     return tf.argsort(tf.random.stateless_uniform([size], key, dtype=tf.float64), stable=True)
-
-
-def require_positive(**values: int) -> None:
-    for name, value in values.items():
-        if value < 1:
-            raise InputError(f"{name} must be 1 or more, not {value}.")
 
 
 def finish(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -64,3 +56,11 @@ def seekable(
     """Marks a training set: `Trainable.fit` reads the endless `from_step(n)` in its place, and scoring `one_pass()`."""
     dataset.from_step, dataset.steps_per_epoch, dataset.one_pass = from_step, steps_per_epoch, one_pass
     return dataset
+
+
+def endless(
+    from_step: Callable[[int], tf.data.Dataset], steps_per_epoch: int, one_pass: Callable[[], tf.data.Dataset]
+) -> tf.data.Dataset:
+    """A `seekable` set that has no end for a plain Keras model either."""
+    batches = from_step(0).apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
+    return seekable(batches, from_step, steps_per_epoch, one_pass)

@@ -6,10 +6,9 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.data.classification import report_cut
-from kzoo.data.seeking import require_positive
 from kzoo.data.sliding import DEFAULT_WINDOWS, slide_all, window_batches
 from kzoo.data.windows import check_lengths
-from kzoo.errors import InputError
+from kzoo.errors import InputError, require_positive
 from kzoo.io import ReadOptions, Source, Tagged, read_tagged
 from kzoo.io.tags import inside, meanings
 from kzoo.tokenizers import Tokenizer

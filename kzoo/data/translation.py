@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -12,9 +12,10 @@ from kzoo.data.buckets import MOST_BUCKETS, choose_buckets, filter_lengths
 from kzoo.data.cache import TokenCache, require_tokenizer
 from kzoo.data.chunks import Chunks, taking_turns
 from kzoo.data.mixtures import weighted_sources
+from kzoo.data.pair_rows import last_tokens, pair_batch, with_start
 from kzoo.data.pairs import count_lengths, find_pairs, tokenize_pairs
-from kzoo.data.seeking import filled_to, finish, key_of, no_autograph, require_positive, seekable
-from kzoo.errors import InputError
+from kzoo.data.seeking import endless, filled_to, finish, key_of, no_autograph
+from kzoo.errors import InputError, require_positive, require_seq_len
 from kzoo.io import ParallelText, Source
 from kzoo.io.parallel import Pair
 from kzoo.tokenizers import Tokenizer
@@ -26,14 +27,14 @@ Text = Source | ParallelText | TokenCache
 
 @no_autograph
 def translation(
-    text: Text | Sequence[Text],
+    data: Text | Sequence[Text],
     tokenizer: Tokenizer,
     *,
     seq_len: int = 128,
     batch_tokens: int = 2048,
     batch_size: int | None = None,
     training: bool = True,
-    max_ratio: float | None = MAX_RATIO,
+    max_ratio: float | Literal["auto"] | None = "auto",
     weights: Sequence[float] | None = None,
     fixed_shapes: bool = False,
     source_prefix: str = "",
@@ -43,25 +44,28 @@ def translation(
     """Pairs of like length, in a few shapes of batch. The batch at step n depends on `seed` and n alone.
 
     Args:
-        text: tables with two columns of text, or a `kzoo.io.ParallelText`; or several of them.
+        data: tables with two columns of text, or a `kzoo.io.ParallelText`; or several of them.
         seq_len: training leaves out a pair with a longer side, its end token counted.
         batch_tokens: the most tokens on a batch's longer side, padding included.
         batch_size: a number of rows, in place of `batch_tokens`.
         training: if true the batches are endless, and `fit` counts one pass as an epoch. If false they are one
             pass over all the pairs, which are read into memory and cut at `seq_len`.
         max_ratio: training leaves out a pair whose lengths are this many times off the usual proportion.
+            "auto" is 2.5, or None for dialogues, where a reply's length does not follow from what it answers.
         weights: each source's share of the pairs.
         fixed_shapes: gives all batches one shape, as a TPU needs.
         source_prefix: the model's.
     """
     require_positive(batch_tokens=batch_tokens, batch_size=1 if batch_size is None else batch_size)
-    if seq_len < 5 or (max_ratio and not max_ratio > 1):
-        raise InputError(f"seq_len must be 5 or more, and max_ratio above 1, not {seq_len} and {max_ratio}.")
-    if weights is not None and not training:
-        raise InputError("weights are for training: evaluation counts every row once.")
+    require_seq_len(seq_len)
     texts = [
-        x if isinstance(x, ParallelText | TokenCache) else ParallelText(x) for x in weighted_sources(text, weights)
+        x if isinstance(x, ParallelText | TokenCache) else ParallelText(x)
+        for x in weighted_sources(data, weights, training)
     ]
+    turns = max((x.turns or 0 for x in texts if isinstance(x, ParallelText)), default=0)
+    ratio = (None if turns else MAX_RATIO) if max_ratio == "auto" else max_ratio
+    if ratio and not ratio > 1:
+        raise InputError(f"max_ratio must be above 1, not {ratio}.")
 
     def one_pass() -> tf.data.Dataset:
         if any(isinstance(source, TokenCache) for source in texts):
@@ -77,7 +81,7 @@ def translation(
         else tokenize_pairs(x, tokenizer, cache_dir, source_prefix=source_prefix)
         for x in texts
     ]
-    lengths = [filter_lengths(count_lengths(cache), seq_len, max_ratio) for cache in caches]
+    lengths = [filter_lengths(count_lengths(cache), seq_len, ratio) for cache in caches]
     everything = np.concatenate(lengths)
     size = batch_size * everything[:, 1].max() // 2 if batch_size else batch_tokens
     buckets = choose_buckets(everything, size, 1 if fixed_shapes else MOST_BUCKETS)
@@ -96,20 +100,20 @@ def translation(
     def batches(index: int, taken: int) -> tf.data.Dataset:
         chunks, widths, rows, _ = streams[index]
         stream = chunks.stream(key_of(seed, 0, index), taken * rows).batch(rows, drop_remainder=True)
-        return stream.map(lambda chunk: _batch(*_split(chunk, tokenizer), tokenizer, widths))
+        return stream.map(lambda chunk: pair_batch(*_split(chunk, tokenizer), tokenizer, widths))
 
     @no_autograph
     def from_step(step: int) -> tf.data.Dataset:
         return finish(taking_turns(batches, [stream.per_epoch for stream in streams], step))
 
     steps = math.ceil(sum(stream.per_epoch for stream in streams) - 1e-9)
-    dataset = seekable(from_step(0).apply(tf.data.experimental.assert_cardinality(-1)), from_step, steps, one_pass)
+    dataset = endless(from_step, steps, one_pass)
     dataset.facts = {
         "task": "seq2seq",
         "seq_len": seq_len,
         "source_prefix": source_prefix,
         "tokens_per_step": float(everything[:, :2].sum(axis=1) @ everything[:, 2]) / steps,
-        "turns": max((x.turns or 0 for x in texts if isinstance(x, ParallelText)), default=0),
+        "turns": turns,
         "pairs": int(everything[:, 2].sum()),
         "shapes": list(dict.fromkeys((stream.rows, *stream.widths) for stream in streams)),
     }
@@ -135,60 +139,17 @@ def scoring_batches(
     def make_batch(rows: tf.Tensor) -> tuple[Any, Any, Any]:
         if not fixed_shapes:
             source, target = (tf.gather(side, rows)[:, :seq_len] for side in (sources, targets))
-            return _batch(source, target, tokenizer, None, seq_len)
+            return pair_batch(source, target, tokenizer, None, seq_len)
         is_row = tf.cast(tf.range(batch_size) < tf.size(rows), tf.float32)
         rows = filled_to(rows, batch_size)
-        inputs, labels, weights = _batch(tf.gather(sources, rows), tf.gather(targets, rows), tokenizer, (seq_len,) * 2)
+        inputs, labels, weights = pair_batch(
+            tf.gather(sources, rows), tf.gather(targets, rows), tokenizer, (seq_len,) * 2
+        )
         return inputs, labels, weights * is_row[:, None]
 
     dataset = finish(tf.data.Dataset.range(sources.shape[0]).batch(batch_size).map(make_batch))
     dataset.facts = {"task": "seq2seq", "seq_len": seq_len, "source_prefix": source_prefix}
     return dataset
-
-
-def with_start(ids: tf.RaggedTensor, tokenizer: Tokenizer) -> tf.RaggedTensor:
-    """Each row after a start token, if this tokenizer's texts open with one."""
-    if not tokenizer.opens_texts:
-        return ids
-    return tf.concat([tf.fill([ids.nrows(), 1], tokenizer.start_id), ids], axis=1)
-
-
-def last_tokens(ids: tf.RaggedTensor, tokenizer: Tokenizer, seq_len: int) -> tf.RaggedTensor:
-    """As many as fit beside the special ones."""
-    return ids[:, 1 + tokenizer.opens_texts - seq_len :]
-
-
-def with_end(ids: tf.RaggedTensor, tokenizer: Tokenizer, width: Any) -> tuple[tf.Tensor, tf.Tensor]:
-    """Each row's ids, cut to leave room for an end token, and its padding mask: [B, width]"""
-    lengths = tf.minimum(tf.cast(ids.row_lengths(), tf.int32), width - 1)[:, None]
-    places, dense = tf.range(width), ids.to_tensor(tokenizer.pad_id, shape=tf.stack([-1, width]))
-    dense = tf.where(places == lengths, tokenizer.end_id, dense)
-    shape = [ids.shape[0], width if isinstance(width, int) else None]
-    return tf.ensure_shape(dense, shape), tf.ensure_shape(places <= lengths, shape)
-
-
-def source_inputs(ids: tf.Tensor, mask: tf.Tensor, tokenizer: Tokenizer) -> dict[str, tf.Tensor]:
-    """The encoder's inputs, from the ids of `for_copying`. Only a model that copies reads the places."""
-    inputs = {"encoder_token_ids": ids, "encoder_padding_mask": mask}
-    if tokenizer.copy_places:
-        inputs["encoder_token_ids"], inputs["encoder_copy_places"] = _in_vocabulary(ids, tokenizer)
-    return inputs
-
-
-def decoder_inputs(target_ids: tf.Tensor, tokenizer: Tokenizer) -> dict[str, tf.Tensor]:
-    """The token before each of the target's."""
-    return {
-        "decoder_token_ids": tf.pad(target_ids[:, :-1], [[0, 0], [1, 0]], constant_values=tokenizer.decoder_start_id)
-    }
-
-
-def _in_vocabulary(ids: tf.Tensor, tokenizer: Tokenizer) -> tuple[tf.Tensor, tf.Tensor]:
-    """With the unknown token for each word past the vocabulary; and its place in the source, or -1."""
-    return tf.where(ids < tokenizer.vocab_size, ids, tokenizer.unknown_id), tf.maximum(ids - tokenizer.vocab_size, -1)
-
-
-def needed_width(ids: tf.RaggedTensor, seq_len: int) -> tf.Tensor:
-    return tf.clip_by_value(tf.reduce_max(tf.cast(ids.row_lengths(), tf.int32)), 0, seq_len - 1) + 1
 
 
 class _Stream(NamedTuple):
@@ -226,17 +187,3 @@ def _split(chunks: tf.Tensor, tokenizer: Tokenizer) -> tuple[tf.RaggedTensor, tf
     in_target = tf.cumsum(tf.cast(is_mark, tf.int32), axis=1) > 0
     is_token = ~is_mark & (chunks >= 0)
     return tf.ragged.boolean_mask(chunks, is_token & ~in_target), tf.ragged.boolean_mask(chunks, is_token & in_target)
-
-
-def _batch(
-    sources: tf.RaggedTensor, targets: tf.RaggedTensor, tokenizer: Tokenizer, widths: Any, seq_len: int = 0
-) -> tuple[Any, Any, Any]:
-    """With no `widths`, each side is as wide as it needs, up to `seq_len`."""
-    widths = widths or [needed_width(side, seq_len) for side in (sources, targets)]
-    source_ids, source_mask = with_end(sources, tokenizer, widths[0])
-    target_ids, target_mask = with_end(targets, tokenizer, widths[1])
-    inputs = source_inputs(source_ids, source_mask, tokenizer)
-    if tokenizer.copy_places:
-        target_ids, places = _in_vocabulary(target_ids, tokenizer)
-        inputs["target_copy_places"] = tf.where(places < widths[0] - 1, places, -1)  # the source may have been cut
-    return inputs | decoder_inputs(target_ids, tokenizer), target_ids, tf.cast(target_mask, tf.float32)

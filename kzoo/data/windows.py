@@ -2,13 +2,13 @@
 
 import tensorflow as tf
 
-from kzoo.errors import InputError
+from kzoo.errors import require_positive, require_seq_len
 from kzoo.tokenizers import Tokenizer
 
 
 def check_lengths(seq_len: int, windows: int) -> None:
-    if seq_len < 5 or windows < 1:
-        raise InputError(f"seq_len must be 5 or more and windows 1 or more, not {seq_len} and {windows}.")
+    require_seq_len(seq_len)
+    require_positive(windows=windows)
 
 
 def packed_lengths(tokenizer: Tokenizer, ids: tf.RaggedTensor, pair_ids: tf.RaggedTensor | None) -> tf.Tensor:

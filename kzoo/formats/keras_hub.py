@@ -94,8 +94,10 @@ def to_keras_hub(model: Task | Backbone) -> Any:
     return _checked(model, theirs)[1]
 
 
-def from_keras_hub(theirs: Any, labels: list[str] | None = None) -> Any:
-    """The other way. A classifier's `labels` are its class numbers unless you name them."""
+def from_keras_hub(theirs: Any, /, labels: list[str] | None = None) -> Any:
+    """A KerasHub BERT or GPT-2, as kzoo's backbone or task.
+
+    A classifier's `labels` are its class numbers unless you name them."""
     models, their_backbone = _keras_hub().models, getattr(theirs, "backbone", theirs)
     kinds = (
         models.BertBackbone,

@@ -47,6 +47,10 @@ def read_model(path: str) -> Stored:
     source, tokenizer = os.path.join(path, CONFIG), _tokenizer(path, folder)
     try:
         backbone, task = dict(folder.config["backbone"]), dict(folder.config["task"])
+        if (name := backbone["architecture"]) not in ARCHITECTURES:
+            raise InputError(
+                f"it has no architecture {name!r}. Upgrade kzoo, or first import the code that registers it"
+            )
         config = ARCHITECTURES[backbone.pop("architecture")].config_class(**backbone)
     except (KeyError, TypeError, ValueError) as error:
         raise unbuildable(source, error) from None

@@ -9,7 +9,7 @@ from kzoo.io.options import ReadOptions
 from kzoo.io.parallel import ParallelText
 from kzoo.io.parses import Parse, read_parses
 from kzoo.io.pictures import Picture
-from kzoo.io.sources import Source, split_sources
+from kzoo.io.sources import Source
 from kzoo.io.squad import Questions, read_questions
 from kzoo.io.vectors import read_vectors
 
@@ -32,5 +32,4 @@ __all__ = [
     "read_questions",
     "read_tagged",
     "read_vectors",
-    "split_sources",
 ]

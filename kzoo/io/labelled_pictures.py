@@ -14,6 +14,7 @@ from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
 from kzoo.io.pictures import Picture, Size, own_size, read_pictures
 from kzoo.io.samples import Sample, Sampler
 from kzoo.io.sources import Source, describe
+from kzoo.io.stacks import Part
 
 _MEASURED = 25
 
@@ -25,16 +26,16 @@ def read_labelled_pictures(
     *,
     target: Literal["auto", "label", "labels", "number"] = "auto",
     labels: Sequence[str] | None = None,
-    held_out: bool = False,
+    part: Part = "train",
 ) -> Examples:
     """`read_examples` for images or clips, which stand in `texts`. An unreadable one is skipped and reported.
 
     Args:
         source: a folder per class, IDX, .npy or .npz files, or a table of paths.
         size: the model's `config.size`: (height, width), or (frames, height, width) for clips.
-        held_out: of a set with two parts, such as `train-*` and `t10k-*`, takes the one that is not for training.
+        part: which to read of a set such as `train-*` and `t10k-*`. "valid" and "test" stand in for each other.
     """
-    samples = Sampler(options, len(size) == 3, "number" if target == "number" else "label", held_out)(source)
+    samples = Sampler(options, len(size) == 3, "number" if target == "number" else "label", part)(source)
     rows = [
         RawExample(sample.place, [None if fault else picture], sample.cell, fault)
         for sample, picture, fault in _decoded(samples, size)
@@ -60,10 +61,13 @@ def read_captions(source: Source, size: Size, options: ReadOptions = DEFAULT_OPT
 
 def picture_inputs(source: Source | None, size: Size, options: ReadOptions, keep: Sequence[str]) -> Iterator[InputRow]:
     """`read_inputs` for pictures. Each row keeps its `input`, since a folder gives no other way to match it up."""
-    for sample in Sampler(options, len(size) == 3, None, True, keep)(source):
+    samples = Sampler(options, len(size) == 3, None, "test", keep)(source)
+    # Standard input may be typed, so it is not read ahead.
+    for sample, picture, _ in (
+        row for group in (zip(samples) if source is None else [samples]) for row in _decoded(iter(group), size)
+    ):
         if sample.fault:
             raise malformed(sample.place, sample.fault)
-        (picture,) = read_pictures([sample[:2]], size)
         yield InputRow(picture, None, (sample.kept or {}) | {"input": sample.place})  # type: ignore[arg-type]
 
 

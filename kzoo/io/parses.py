@@ -12,6 +12,8 @@ from kzoo.io.sources import Source, describe, list_files
 
 
 class Parse(NamedTuple):
+    """A sentence and its dependency tree."""
+
     words: list[str]
     governors: list[int]  # the index of the word that each depends on; -1 for the root
     relations: list[str]  # without their subtypes: `nsubj:pass` is `nsubj`

@@ -83,7 +83,8 @@ def own_size(place: str, content: Any, is_clip: bool) -> Size | None:
 
 def is_one_picture(array: np.ndarray, is_clip: bool) -> bool:
     """Whether its shape is that of one, grey or with channels last."""
-    return array.ndim == 2 + is_clip or (array.ndim == 3 + is_clip and array.shape[-1] in (1, 3, 4))
+    has_channels = array.ndim > 2 and array.shape[-1] in (1, 3, 4)
+    return array.ndim == 2 + is_clip + has_channels
 
 
 def in_frame_order(files: Iterable[File]) -> list[File]:

@@ -17,7 +17,7 @@ _EXIF_BYTES = 4096
 def as_shares(pixels: Tensor) -> Tensor:
     """Rows of pixels as float32 from 0 to 1. Whole numbers run to 255, as do the floats of a row that passes 2."""
     values = tf.cast(pixels, tf.float32)
-    if not pixels.dtype.is_floating:
+    if pixels.dtype.is_integer:
         return values / 255
     return tf.where(tf.reduce_max(values, list(range(1, values.shape.rank)), keepdims=True) > 2, values / 255, values)
 

@@ -18,7 +18,7 @@ from kzoo.io.opening import format_of, open_table
 from kzoo.io.options import ReadOptions
 from kzoo.io.pictures import IMAGE_NAME, in_frame_order
 from kzoo.io.sources import Source, list_files, standard_input
-from kzoo.io.stacks import is_stack, stacked_samples
+from kzoo.io.stacks import Part, is_stack, stacked_samples
 from kzoo.io.table import Table
 from kzoo.io.targets import flagged_labels
 
@@ -40,7 +40,7 @@ class Sampler:
     options: ReadOptions
     is_clip: bool
     wanted: str | None
-    held_out: bool = False
+    part: Part = "train"
     keep: Sequence[str] = ()
     notes: Notes = dataclasses.field(default_factory=Notes)
 
@@ -49,7 +49,8 @@ class Sampler:
         images, stacks = [x for x in files if IMAGE_NAME.search(x.name)], [x for x in files if is_stack(x)]
         tables = [file for file in files if format_of(file) != "text"]
         # A table beside its images says more than their one folder does.
-        if tables and (self.wanted == "caption" or (self.wanted and len(set(map(class_of, images or stacks))) < 2)):
+        has_no_classes = self.wanted and len(set(map(class_of, images or stacks))) < 2
+        if tables and (self.wanted == "caption" or has_no_classes or self.options.named_columns):
             images, stacks, files = [], [], tables
         if not (images or stacks):
             return (sample for file in files for sample in self._listed(file))
@@ -62,7 +63,7 @@ class Sampler:
         if images:
             found: list[Any] = _clips(images) if self.is_clip else [(file.path, file, None, file) for file in images]
         else:
-            found = list(stacked_samples(stacks, self.is_clip, self.held_out, self.notes))
+            found = list(stacked_samples(stacks, self.is_clip, self.part, self.notes))
         return iter(self._labelled(found))
 
     def _labelled(self, found: list[Any]) -> list[Sample]:
@@ -84,7 +85,11 @@ class Sampler:
         table = open_table(file, options, self.notes, [*self.keep, *_USUAL_NAMES], has_labels=False)
         if not table.columns:
             return
-        column = table.find(named, "--source_column") if named else _path_column(table, self.is_clip)
+        column = (
+            table.find(named, "--source_column" if options.source_column else "--text_column")
+            if named
+            else _path_column(table, self.is_clip)
+        )
         if column is None:
             raise InputError(
                 f"{file.path}: no column holds paths of pictures. Name a folder per class, or a table with such a "
@@ -132,9 +137,11 @@ def holds_images(source: Source, options: ReadOptions) -> bool:
             return True
         start = islice(read_lines(files[0], options), 20) if format_of(files[0]) == "text" else ["\t"]
         could_be_table = any("\t" in line or "," in line for line in start)
-        return (
-            could_be_table and _path_column(open_table(files[0], options, notes, has_labels=False), False) is not None
-        )
+        table = open_table(files[0], options, notes, has_labels=False) if could_be_table else None
+        if table is None or (paths := _path_column(table, False)) is None:
+            return False
+        named = options.source_column or options.text_column
+        return not named or table.find(named, "") == paths
     except InputError:
         return False
 

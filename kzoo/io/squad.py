@@ -24,6 +24,8 @@ class Question(NamedTuple):
 
 @dataclass
 class Questions:
+    """Questions with their contexts and their answers, as `read_questions` gives them."""
+
     rows: list[Question]
 
     def __len__(self) -> int:

@@ -4,7 +4,7 @@ import io
 import re
 import zipfile
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,7 +16,10 @@ from kzoo.io.sources import list_files
 
 _IDX_NAME, _NUMPY_NAME = re.compile(r"(?i)idx\d(\W?ubyte)?$|\.idx$"), re.compile(r"(?i)\.np[yz]$")
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
-_TRAINING, _HELD_OUT = re.compile("(?i)train"), re.compile("(?i)t10k|test|val")
+_SPELLINGS = {"train": {"train", "training"}, "valid": {"val", "valid", "validation", "dev"}, "test": {"test", "t10k"}}
+_STAND_INS = {"train": "train", "valid": "test", "test": "valid"}
+
+Part = Literal["train", "valid", "test"]
 
 
 def is_stack(file: File) -> bool:
@@ -24,13 +27,13 @@ def is_stack(file: File) -> bool:
 
 
 def stacked_samples(
-    files: Sequence[File], is_clip: bool, held_out: bool, notes: Notes
+    files: Sequence[File], is_clip: bool, part: Part, notes: Notes
 ) -> Iterator[tuple[str, np.ndarray, Any, File]]:
-    """Each picture's place, array, label or None, and file. Of a set with two parts, only one is read."""
-    files = _one_part({file.path: file for file in files}, held_out, notes, lambda path: path.rpartition("/")[2])
+    """Each picture's place, array, label or None, and file. Of a set in parts, only one is read."""
+    files = _one_part({file.path: file for file in files}, part, notes, lambda path: path.rpartition("/")[2])
     if len(files) == 1 and _IDX_NAME.search(files[0].name):
         files = [*files, *_labels_beside(files[0])]
-    arrays = [(file, name, array) for file in files for name, array in _arrays(file, held_out, notes)]
+    arrays = [(file, name, array) for file in files for name, array in _arrays(file, part, notes)]
     labels = [array.reshape(-1) for _, _, array in arrays if _is_column(array)]
     stacks = [(file, name, array) for file, name, array in arrays if not _is_column(array)]
     if not stacks or (labels and [len(x) for x in labels] != [len(x) for *_, x in stacks]):
@@ -53,12 +56,12 @@ def _is_column(array: np.ndarray) -> bool:
     return array.ndim < 2 or array.shape[1:] == (1,)
 
 
-def _one_part(named: dict[str, Any], held_out: bool, notes: Notes, name_of: Any = str) -> list[Any]:
-    training, others = ([path for path in named if part.search(name_of(path))] for part in (_TRAINING, _HELD_OUT))
-    if not (training and others):
+def _one_part(named: dict[str, Any], part: Part, notes: Notes, name_of: Any = str) -> list[Any]:
+    words = {path: set(re.findall("t10k|[a-z]+", name_of(path).lower())) for path in named}
+    found = {name: [path for path in named if words[path] & own] for name, own in _SPELLINGS.items()}
+    if sum(map(bool, found.values())) < 2 or not (chosen := found[part] or found[_STAND_INS[part]]):
         return list(named.values())
-    chosen = others if held_out else training
-    notes.say(listing(chosen), f"read as the {'held-out' if held_out else 'training'} part of the set.")
+    notes.say(listing(chosen), f"read as the part of the set to {part.replace('valid', 'validate')} on.")
     return [named[path] for path in chosen]
 
 
@@ -72,7 +75,7 @@ def _labels_beside(images: File) -> list[File]:
         return []
 
 
-def _arrays(file: File, held_out: bool, notes: Notes) -> list[tuple[str, np.ndarray]]:
+def _arrays(file: File, part: Part, notes: Notes) -> list[tuple[str, np.ndarray]]:
     with file.open() as stream:
         content = stream.read()
     try:
@@ -82,6 +85,6 @@ def _arrays(file: File, held_out: bool, notes: Notes) -> list[tuple[str, np.ndar
         saved = np.load(io.BytesIO(content), allow_pickle=False)
         if isinstance(saved, np.ndarray):
             return [(file.path, saved)]
-        return [(f"{file.path}, {key}", saved[key]) for key in _one_part({key: key for key in saved}, held_out, notes)]
+        return [(f"{file.path}, {key}", saved[key]) for key in _one_part({key: key for key in saved}, part, notes)]
     except (ValueError, LookupError, EOFError, zipfile.BadZipFile):
         raise InputError(f"{file.path} is cut off, or does not hold plain arrays of numbers or strings.") from None

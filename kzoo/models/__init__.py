@@ -1,6 +1,6 @@
 """Backbones: one architecture a file, with its config and presets."""
 
-from kzoo.models.backbone import Backbone
+from kzoo.models.backbone import Backbone, BackboneConfig, BlocksConfig
 from kzoo.models.bahdanau import Bahdanau, BahdanauConfig
 from kzoo.models.bart import Bart, BartConfig, Marian, MarianConfig
 from kzoo.models.bert import Bert, BertConfig
@@ -22,7 +22,7 @@ from kzoo.models.luong import Luong, LuongConfig
 from kzoo.models.modern_bert import ModernBert, ModernBertConfig
 from kzoo.models.perceiver import Perceiver, PerceiverConfig
 from kzoo.models.pointer_generator import PointerGenerator, PointerGeneratorConfig
-from kzoo.models.presets import from_preset, preset_config, preset_names
+from kzoo.models.presets import from_preset, preset_config, preset_names, register
 from kzoo.models.sutskever import Sutskever, SutskeverConfig
 from kzoo.models.t5 import T5, T5Config
 from kzoo.models.transformer import Transformer, TransformerConfig
@@ -33,6 +33,7 @@ from kzoo.models.vivit import Vivit, VivitConfig
 __all__ = [
     "T5",
     "Backbone",
+    "BackboneConfig",
     "Bahdanau",
     "BahdanauConfig",
     "Bart",
@@ -41,6 +42,7 @@ __all__ = [
     "BertConfig",
     "BilstmAttention",
     "BilstmAttentionConfig",
+    "BlocksConfig",
     "Captioner",
     "CaptionerConfig",
     "ComposedDecoder",
@@ -90,4 +92,5 @@ __all__ = [
     "from_preset",
     "preset_config",
     "preset_names",
+    "register",
 ]

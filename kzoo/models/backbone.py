@@ -18,6 +18,8 @@ Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BackboneConfig(Config):
+    """The settings that every backbone has. A config is frozen, and checks its fields."""
+
     reads: ClassVar[str] = "text"  # or "images", "clips" or "vectors"
 
     vocab_size: int = 30_522

@@ -7,8 +7,9 @@ import tensorflow as tf
 
 from kzoo.layers import AdditiveScore, ScoredAttention
 from kzoo.layers.linear import built_linear
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens
+from kzoo.models.presets import register
 from kzoo.models.recurrent_translator import Named, RecurrentTranslator, RecurrentTranslatorConfig
 
 
@@ -25,7 +26,7 @@ class BahdanauConfig(RecurrentTranslatorConfig):
 PRESETS = {"bahdanau": BahdanauConfig()}
 
 
-@register
+@register(PRESETS)
 class Bahdanau(RecurrentTranslator):
     """The state before a step chooses where to look, and the step reads what is found there beside its token.
 

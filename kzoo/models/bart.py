@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 from keras import ops
 
 from kzoo import layers
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens
 from kzoo.models.backbone import Activation
 from kzoo.models.encoder_decoder import EncoderDecoder, EncoderDecoderConfig
+from kzoo.models.presets import register
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,7 +54,7 @@ class BartConfig(MarianConfig):
 PRESETS = {"marian-base": MarianConfig(), "bart-base": BartConfig()}
 
 
-@register
+@register(PRESETS)
 class Marian(EncoderDecoder):
     """Sinusoidal positions, norms after the residuals, and a fixed bias on the logits."""
 
@@ -97,7 +98,7 @@ class Marian(EncoderDecoder):
         return super().logits(hidden) + ops.cast(self.output_bias, "float32")
 
 
-@register
+@register(PRESETS)
 class Bart(Marian):
     """Each stack has learned positions of its own, and a norm after them."""
 

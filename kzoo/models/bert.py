@@ -7,10 +7,11 @@ from keras import ops
 
 from kzoo import layers
 from kzoo.layers.dropout import Dropout
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens
 from kzoo.models.backbone import BackboneConfig, BlocksConfig
 from kzoo.models.encoder import Encoder
+from kzoo.models.presets import register
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,13 +42,13 @@ PRESETS = {
 }
 
 
-@register
+@register(PRESETS)
 class Bert(Encoder):
     """Learned positions and segments, norms after the residuals, and a tanh pooler on the first token."""
 
     architecture = "bert"
     config_class: ClassVar[type[BackboneConfig]] = BertConfig
-    has_pooler = True
+    has_pooler = pools_first_token = True
 
     def __init__(self, config: BertConfig, **kwargs: Any) -> None:
         super().__init__(config, **kwargs)

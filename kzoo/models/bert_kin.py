@@ -3,10 +3,11 @@
 import dataclasses
 
 from kzoo import layers
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens
 from kzoo.models.backbone import BlocksConfig
 from kzoo.models.bert import Bert, BertConfig
+from kzoo.models.presets import register
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,7 +46,7 @@ class _Unpooled(Bert):
         return layers.HeadTransform(dense, self._classifier_activation, None)
 
 
-@register
+@register(PRESETS)
 class DistilBert(_Unpooled):
     """It ignores `segment_ids`."""
 
@@ -54,7 +55,7 @@ class DistilBert(_Unpooled):
     _classifier_activation = "relu"
 
 
-@register
+@register(PRESETS)
 class Roberta(_Unpooled):
     """With its single segment, it ignores `segment_ids`."""
 

@@ -4,8 +4,9 @@ import dataclasses
 from typing import Any
 
 from kzoo.layers import AttentionPooling
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens
+from kzoo.models.presets import register
 from kzoo.models.recurrent import RecurrentConfig
 from kzoo.models.recurrent_encoder import RecurrentEncoder, Shown
 
@@ -29,7 +30,7 @@ class BilstmAttentionConfig(RecurrentConfig):
 PRESETS = {"bilstm-attention": BilstmAttentionConfig()}
 
 
-@register
+@register(PRESETS)
 class BilstmAttention(RecurrentEncoder):
     """With `intermediates` the call adds the pooling's `word_weights` [B, T]."""
 

@@ -4,10 +4,11 @@ import dataclasses
 from typing import Any
 
 from kzoo import layers
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens
 from kzoo.models import transformer
 from kzoo.models.backbone import as_inputs
+from kzoo.models.presets import register
 from kzoo.models.vision import PixelsConfig
 
 
@@ -27,7 +28,7 @@ _TINY = dataclasses.asdict(transformer.PRESETS["transformer-tiny"])
 PRESETS = {"captioner-tiny": CaptionerConfig(**_TINY).replace(layers=3, inner_width=256, dropout=0.1)}
 
 
-@register
+@register(PRESETS)
 class Captioner(transformer.Transformer):
     """The call takes `images` [B, height, width, 3] in place of `encoder_token_ids`."""
 
@@ -40,13 +41,13 @@ class Captioner(transformer.Transformer):
         self.patches = layers.Patches(config.patch_size)
         self.patch_embedding = layers.Linear(config.width, init_std=config.patch_width**-0.5)
         self.patch_embedding.build((None, config.patch_width))
-        self.patch_positions = layers.LearnedPositions(config.patches, init_std=0.3)
+        self.patch_position_embedding = layers.LearnedPositions(config.patches, init_std=0.3)
 
     def _side(self, inputs: Any, stack: str) -> tuple[Tensor, Tokens]:
         if stack == "decoder":
             return super()._side(inputs, stack)
         pixels = self.config.normalised(as_inputs(inputs, ["images"])["images"], self.compute_dtype)
-        return self.patch_positions(self.patch_embedding(self.patches(pixels))), {}
+        return self.patch_position_embedding(self.patch_embedding(self.patches(pixels))), {}
 
     def tables_of_positions(self) -> list[str]:
         return []

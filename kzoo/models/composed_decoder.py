@@ -7,12 +7,13 @@ import tensorflow as tf
 from keras import ops
 
 from kzoo.layers import describe_tokens
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens, are_tokens
 from kzoo.models.backbone import Activation, as_inputs
 from kzoo.models.composed import Composed
 from kzoo.models.decoder import Decoder
 from kzoo.models.parts import PartsConfig
+from kzoo.models.presets import register
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,7 +34,7 @@ PRESETS = {
 }
 
 
-@register
+@register(PRESETS)
 class ComposedDecoder(Composed, Decoder):
     """With `attention=xl`, the call may take the `carried_state` [B, N] that an earlier call returned, and then reads
     on from there. That holds each block's last `radius` inputs, and which of them are of the document that goes on."""

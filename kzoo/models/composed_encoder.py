@@ -6,12 +6,13 @@ from typing import ClassVar, Literal
 import keras
 
 from kzoo import layers
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens, pick
 from kzoo.models.backbone import BackboneConfig
 from kzoo.models.composed import Composed
 from kzoo.models.encoder import Encoder
 from kzoo.models.parts import PartsConfig
+from kzoo.models.presets import register
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,7 +36,7 @@ PRESETS = {
 }
 
 
-@register
+@register(PRESETS)
 class ComposedEncoder(Composed, Encoder):
     """It ignores `segment_ids`. With `wiring=universal`, its intermediates include each token's `steps` [B, T]."""
 

@@ -71,7 +71,8 @@ class Encoder(Backbone):
 
     @property
     def pools_first_token(self) -> bool:
-        return True
+        """Whether `pool` reads nothing else."""
+        return False
 
     def attentions(self) -> dict[str, list[MultiHeadAttention]]:
         return {"encoder": [block.attention for block in self.blocks]}

@@ -8,8 +8,9 @@ import tensorflow as tf
 from kzoo.errors import InputError
 from kzoo.layers import BiRecurrence, SoftAlignment, describe_tokens
 from kzoo.layers.linear import built_linear
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens, are_tokens
+from kzoo.models.presets import register
 from kzoo.models.recurrent import RecurrentConfig
 from kzoo.models.recurrent_encoder import RecurrentEncoder, Shown
 
@@ -31,7 +32,7 @@ class EsimConfig(RecurrentConfig):
 PRESETS = {"esim": EsimConfig()}
 
 
-@register
+@register(PRESETS)
 class Esim(RecurrentEncoder):
     """Reads each text of a pair by itself, compares each token with what it aligns to in the other, and reads the
     comparisons. The mean and the maximum over each text then go through a tanh layer.

@@ -5,10 +5,11 @@ from typing import Any
 
 from kzoo import layers
 from kzoo.layers.dropout import Dropout
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens
 from kzoo.models.backbone import Activation, BlocksConfig
 from kzoo.models.decoder import Decoder
+from kzoo.models.presets import register
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,7 @@ PRESETS = {
 }
 
 
-@register
+@register(PRESETS)
 class Gpt2(Decoder):
     """Learned positions, norms before the sublayers, and the embedding table as the output layer."""
 

@@ -6,9 +6,10 @@ from typing import Any, Literal
 import tensorflow as tf
 
 from kzoo.layers import AttentionPooling, BiRecurrence, describe_tokens
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens, are_tokens
 from kzoo.models.boundaries import BoundariesConfig, members
+from kzoo.models.presets import register
 from kzoo.models.recurrent import RecurrentConfig
 from kzoo.models.recurrent_encoder import RecurrentEncoder, Shown
 
@@ -39,7 +40,7 @@ class HanConfig(RecurrentConfig, BoundariesConfig):
 PRESETS = {"han": HanConfig()}
 
 
-@register
+@register(PRESETS)
 class Han(RecurrentEncoder):
     """Each sentence is read and pooled by itself, and then the document, as a row of its sentences' vectors.
 

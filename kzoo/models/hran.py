@@ -8,9 +8,10 @@ import tensorflow as tf
 from kzoo.errors import InputError
 from kzoo.layers import AdditiveScore, Recurrence, ScoredAttention
 from kzoo.layers.linear import built_linear
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens, are_tokens
 from kzoo.models.boundaries import BoundariesConfig, members
+from kzoo.models.presets import register
 from kzoo.models.recurrent_translator import Named, RecurrentTranslator, RecurrentTranslatorConfig
 
 
@@ -36,7 +37,7 @@ class HranConfig(RecurrentTranslatorConfig, BoundariesConfig):
 PRESETS = {"hran": HranConfig()}
 
 
-@register
+@register(PRESETS)
 class Hran(RecurrentTranslator):
     """The source is turns with line breaks between, and the encoder reads each by itself.
 

@@ -9,11 +9,12 @@ from keras import ops
 from kzoo import layers
 from kzoo.errors import InputError
 from kzoo.layers.dropout import Dropout
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens
 from kzoo.models.backbone import Activation, BlocksConfig
 from kzoo.models.decoder import Decoder
 from kzoo.models.neighbours import aim_at_neighbours
+from kzoo.models.presets import register
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,7 +57,7 @@ PRESETS = {
 }
 
 
-@register
+@register(PRESETS)
 class Llama(Decoder):
     """Rotary positions, RMSNorm before the sublayers, gated feed-forward layers and grouped queries."""
 

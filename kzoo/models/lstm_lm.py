@@ -7,11 +7,12 @@ import tensorflow as tf
 
 from kzoo.layers import Recurrence, describe_tokens
 from kzoo.layers.linear import built_linear
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.layers.recurrence import State
 from kzoo.layers.tokens import Tokens
 from kzoo.models.backbone import as_inputs
 from kzoo.models.decoder import Decoder
+from kzoo.models.presets import register
 from kzoo.models.recurrent import Recurrent, RecurrentConfig
 
 
@@ -33,7 +34,7 @@ class LstmLMConfig(RecurrentConfig):
 PRESETS = {"lstm-lm": LstmLMConfig()}
 
 
-@register
+@register(PRESETS)
 class LstmLM(Recurrent, Decoder):
     """The call may take the `carried_state` [B, N] that an earlier call returned, and then reads on from there."""
 

@@ -8,8 +8,9 @@ import tensorflow as tf
 from kzoo.layers import MonotonicWindow, PredictedWindow, ScoredAttention
 from kzoo.layers.attention.scores import score_named
 from kzoo.layers.linear import built_linear
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens
+from kzoo.models.presets import register
 from kzoo.models.recurrent_translator import Named, RecurrentTranslator, RecurrentTranslatorConfig
 
 
@@ -30,7 +31,7 @@ class LuongConfig(RecurrentTranslatorConfig):
 PRESETS = {"luong": LuongConfig()}
 
 
-@register
+@register(PRESETS)
 class Luong(RecurrentTranslator):
     """The state after a step chooses where to look. A tanh layer joins the two into the attentional vector, which
     gives the output and, with `input_feeding`, goes into the next step."""

@@ -10,11 +10,12 @@ from keras import ops
 from kzoo import layers
 from kzoo.errors import InputError
 from kzoo.layers.dropout import Dropout
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens
 from kzoo.models.backbone import BlocksConfig
 from kzoo.models.encoder import Encoder
 from kzoo.models.neighbours import aim_at_neighbours
+from kzoo.models.presets import register
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,7 +69,7 @@ PRESETS = {
 }
 
 
-@register
+@register(PRESETS)
 class ModernBert(Encoder):
     """Rotary positions, norms before the sublayers, gated feed-forward layers, and local and global attention.
 

@@ -6,8 +6,9 @@ from typing import Any
 from keras import ops
 
 from kzoo import layers
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens
+from kzoo.models.presets import register
 from kzoo.models.vision import Vision, VisionConfig
 
 
@@ -26,13 +27,12 @@ class PerceiverConfig(VisionConfig):
 PRESETS = {"perceiver-tiny": PerceiverConfig(layers=3, patch_size=4)}
 
 
-@register
+@register(PRESETS)
 class Perceiver(Vision):
     """Its blocks, and so its outputs, are of the latents. Only the bottleneck's cost grows with the image."""
 
     architecture = "perceiver"
     config_class = PerceiverConfig
-    pools_first_token = False
 
     def __init__(self, config: PerceiverConfig, **kwargs: Any) -> None:
         super().__init__(config, **kwargs)

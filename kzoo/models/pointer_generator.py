@@ -8,8 +8,9 @@ import tensorflow as tf
 from kzoo.errors import InputError
 from kzoo.layers import AdditiveScore, CopyMechanism, ScoredAttention, coverage_loss
 from kzoo.layers.linear import built_linear
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens
+from kzoo.models.presets import register
 from kzoo.models.recurrent_translator import Named, RecurrentTranslator, RecurrentTranslatorConfig
 
 
@@ -43,7 +44,7 @@ class PointerGeneratorConfig(RecurrentTranslatorConfig):
 PRESETS = {"pointer-generator": PointerGeneratorConfig()}
 
 
-@register
+@register(PRESETS)
 class PointerGenerator(RecurrentTranslator):
     """At each step it writes a token of its vocabulary or copies one of the source's, so it has V + S outputs.
 

@@ -1,55 +1,48 @@
 """Architectures and their presets, by name."""
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
 
 from kzoo.errors import InputError
-from kzoo.models import (
-    bahdanau,
-    bart,
-    bert,
-    bert_kin,
-    bilstm_attention,
-    captioner,
-    composed_decoder,
-    composed_encoder,
-    esim,
-    gpt2,
-    han,
-    hran,
-    llama,
-    lstm_lm,
-    luong,
-    modern_bert,
-    perceiver,
-    pointer_generator,
-    sutskever,
-    t5,
-    transformer,
-    vector_encoder,
-    vit,
-    vivit,
-)
+from kzoo.layers import part
 from kzoo.models.backbone import Backbone, BackboneConfig
 from kzoo.models.parts import PartsConfig
 
-_KINDS = (
-    *(bert.Bert, bert_kin.DistilBert, bert_kin.Roberta, modern_bert.ModernBert),
-    *(gpt2.Gpt2, llama.Llama),
-    *(composed_encoder.ComposedEncoder, composed_decoder.ComposedDecoder),
-    *(transformer.Transformer, t5.T5, bart.Marian, bart.Bart),
-    *(bilstm_attention.BilstmAttention, han.Han, esim.Esim, lstm_lm.LstmLM),
-    *(sutskever.Sutskever, bahdanau.Bahdanau, luong.Luong, pointer_generator.PointerGenerator, hran.Hran),
-    *(vit.Vit, vivit.Vivit, perceiver.Perceiver, captioner.Captioner, vector_encoder.VectorEncoder),
-)
-_MODULES = (
-    *(modern_bert, bert, bert_kin, llama, gpt2, transformer, t5, bart, composed_encoder, composed_decoder),
-    *(bilstm_attention, han, esim, lstm_lm, sutskever, bahdanau, luong, pointer_generator, hran),
-    *(vit, vivit, perceiver, captioner, vector_encoder),
-)
+Kind = TypeVar("Kind", bound=type[Backbone])
+
+ARCHITECTURES: dict[str, type[Backbone]] = {}
+_PRESETS: dict[str, BackboneConfig] = {}
 _PARTS = {"attention", "positions", "norm", "norm_first", "feed_forward", "wiring"}
-ARCHITECTURES: dict[str, type[Backbone]] = {kind.architecture: kind for kind in _KINDS}
-_PRESETS: dict[str, BackboneConfig] = {name: config for module in _MODULES for name, config in module.PRESETS.items()}
+
+
+def register(presets: Mapping[str, BackboneConfig]) -> Callable[[Kind], Kind]:
+    """Decorates a backbone's class, so that `from_preset`, `kzoo.load` and `.keras` files know it.
+
+    Of `presets`, it takes those that are of its `config_class`.
+    """
+
+    def add(kind: Kind) -> Kind:
+        own = {name: config for name, config in presets.items() if type(config) is kind.config_class}
+        rivals = [architecture_of(_PRESETS[name]) for name in own if name in _PRESETS]
+        rivals += [
+            x
+            for x in ARCHITECTURES.values()
+            if x.architecture == kind.architecture or x.config_class is kind.config_class
+        ]
+        rivals += [x for x in ARCHITECTURES.values() if x.__name__ == kind.__name__]
+        # A notebook may define its class again.
+        if taken := [x for x in rivals if (x.__module__, x.architecture) != (kind.__module__, kind.architecture)]:
+            raise InputError(
+                f"{kind.__name__} needs a name, an architecture, a config_class and presets of its own, but shares "
+                f"one with {taken[0].__module__}.{taken[0].__name__}."
+            )
+        ARCHITECTURES[kind.architecture] = part.register(kind)
+        for name in [name for name, config in _PRESETS.items() if any(type(config) is x.config_class for x in rivals)]:
+            del _PRESETS[name]
+        _PRESETS.update(own)
+        return kind
+
+    return add
 
 
 def preset_names(kind: type[Backbone] = Backbone, reads: Collection[str] | None = None) -> list[str]:

@@ -55,10 +55,6 @@ class RecurrentEncoder(Recurrent, Encoder):
             outputs |= shown if intermediates else {}
         return outputs
 
-    @property
-    def pools_first_token(self) -> bool:
-        return False
-
     def finetuning_rate(self) -> float:
         return self.learning_rate * (0.25 if self.pretrained else 1)
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from kzoo.layers import Recurrence
 from kzoo.layers.linear import built_linear
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens
+from kzoo.models.presets import register
 from kzoo.models.recurrent_translator import Named, RecurrentTranslator, RecurrentTranslatorConfig
 
 
@@ -23,7 +24,7 @@ class SutskeverConfig(RecurrentTranslatorConfig):
 PRESETS = {"sutskever": SutskeverConfig()}
 
 
-@register
+@register(PRESETS)
 class Sutskever(RecurrentTranslator):
     """The encoder reads the source from its end. Its last state is all that the decoder knows of it."""
 

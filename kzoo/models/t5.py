@@ -6,10 +6,11 @@ from typing import Any
 from keras import ops
 
 from kzoo import layers
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens
 from kzoo.models.backbone import Activation
 from kzoo.models.encoder_decoder import EncoderDecoder, EncoderDecoderConfig
+from kzoo.models.presets import register
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,7 +45,7 @@ class T5Config(EncoderDecoderConfig):
 PRESETS = {"t5-small": T5Config()}
 
 
-@register
+@register(PRESETS)
 class T5(EncoderDecoder):
     """RMSNorm before the sublayers, no biases, and unscaled scores with a learned term for each distance."""
 

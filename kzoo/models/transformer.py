@@ -4,10 +4,11 @@ import dataclasses
 from typing import Any, Literal
 
 from kzoo import layers
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens
 from kzoo.models.backbone import Activation
 from kzoo.models.encoder_decoder import EncoderDecoder, EncoderDecoderConfig
+from kzoo.models.presets import register
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,7 +50,7 @@ PRESETS = {
 }
 
 
-@register
+@register(PRESETS)
 class Transformer(EncoderDecoder):
     """Sinusoidal positions, and one table for the source, the target and the output layer."""
 

@@ -5,8 +5,9 @@ from typing import ClassVar
 
 from kzoo import layers
 from kzoo.errors import InputError
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.models.composed_encoder import ComposedEncoder, ComposedEncoderConfig
+from kzoo.models.presets import register
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,7 +24,7 @@ class VectorEncoderConfig(ComposedEncoderConfig):
 PRESETS = {"vectors-tiny": VectorEncoderConfig(layers=2, width=64, inner_width=128)}
 
 
-@register
+@register(PRESETS)
 class VectorEncoder(ComposedEncoder):
     """The call takes `vectors` [B, T, features], of about unit size, with any `padding_mask` and `attention_mask`.
     With `positions=none`, their order makes no difference."""

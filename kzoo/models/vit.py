@@ -7,8 +7,9 @@ import tensorflow as tf
 from keras import ops
 
 from kzoo import layers
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens
+from kzoo.models.presets import register
 from kzoo.models.vision import Vision, VisionConfig
 
 
@@ -30,12 +31,13 @@ PRESETS = {
 }
 
 
-@register
+@register(PRESETS)
 class Vit(Vision):
     """A learned first token goes before the patches, and is what is pooled."""
 
     architecture = "vit"
     config_class = VitConfig
+    pools_first_token = True
 
     def __init__(self, config: VitConfig, **kwargs: Any) -> None:
         super().__init__(config, **kwargs)

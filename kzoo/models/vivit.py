@@ -7,8 +7,9 @@ from keras import ops
 
 from kzoo import layers
 from kzoo.errors import InputError
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens
+from kzoo.models.presets import register
 from kzoo.models.vision import Vision, VisionConfig
 
 
@@ -46,13 +47,12 @@ class VivitConfig(VisionConfig):
 PRESETS = {"vivit-tiny": VivitConfig(layers=3, width=96, inner_width=192)}
 
 
-@register
+@register(PRESETS)
 class Vivit(Vision):
     """It pools by the mean, since a first token would belong to no frame and no place."""
 
     architecture = "vivit"
     config_class = VivitConfig
-    pools_first_token = False
 
     def __init__(self, config: VivitConfig, **kwargs: Any) -> None:
         super().__init__(config, **kwargs)
@@ -60,7 +60,7 @@ class Vivit(Vision):
         self.build()
 
     def _attention(self, kind: Any = layers.FactorisedAttention, **own: Any) -> layers.MultiHeadAttention:
-        return super()._attention(kind, places=self.config.patches)
+        return super()._attention(kind, places=self.config.patches, **own)
 
     def embed(self, inputs: dict[str, Tensor], tokens: Tokens, training: bool = False) -> Tensor:
         return self.embedding_dropout(self.position_embedding(self._embedded_patches(inputs)), training=training)

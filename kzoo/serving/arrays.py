@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kzoo.errors import InputError
 from kzoo.io import pixels
 from kzoo.layers.part import Tensor
 from kzoo.serving.guards import Limits, Outputs, with_classes
@@ -15,6 +16,8 @@ from kzoo.serving.service import DEFAULT, Arrays, Service, Signature
 from kzoo.tasks.columns import columns_for
 
 _EXAMPLES = 4
+
+Finish = Callable[[Outputs], Outputs]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Feed:
     """How requests bring a model its inputs."""
 
     specs: dict[str, tf.TensorSpec]
-    read: Callable[..., tuple[Tensor, Outputs]]  # gives a batch as `spec_for` has it, and any outputs about that
+    read: Callable[..., tuple[Tensor, Finish]]  # gives a batch as `spec_for` has it, and what finishes its answers
     rows: list[Any]  # examples, for `infer`
     example: Arrays  # the same, as a request
     longest: Arrays  # one row at the limits
@@ -37,18 +40,22 @@ class Feed:
 
 def feed_for(model: Any, examples: Any, limits: Limits) -> Feed:
     config, random = model.backbone.config, np.random.default_rng(0)
-    if config.reads == "vectors":
-        rows = random.normal(size=(_EXAMPLES, 5, config.features)) if examples is None else examples
-        return _vectors(columns_for(config, rows, None)[0][0], config.features, limits.seq_len)
-    rows = random.integers(256, size=(_EXAMPLES, *config.size, 3), dtype=np.uint8) if examples is None else examples
-    return _pictures(columns_for(config, rows, None)[0][0], config.size)
+    are_vectors = config.reads == "vectors"
+    if examples is None and are_vectors:
+        examples = random.normal(size=(_EXAMPLES, 5, config.features))
+    elif examples is None:
+        examples = random.integers(256, size=(_EXAMPLES, *config.size, 3), dtype=np.uint8)
+    (rows,), faults = columns_for(config, examples, None)
+    if faults or not rows:
+        raise InputError(f"There are {'unreadable' if faults else 'no'} examples. Give sound ones, or leave them out.")
+    return _vectors(rows, config.features, limits.seq_len) if are_vectors else _pictures(rows, config.size)
 
 
 def array_service(model: Any, limits: Limits, feed: Feed) -> Service:
     def serve(**inputs: Tensor) -> Outputs:
-        batch, about = feed.read(**inputs)
+        batch, finish = feed.read(**inputs)
         answer = model.answer_arrays(batch)
-        return with_classes(model, answer | about, tf.size(answer["is_cut"]))
+        return with_classes(model, finish(answer), tf.size(answer["is_cut"]))
 
     signatures = {DEFAULT: Signature(serve, feed.specs, feed.example)}
     return Service(limits, signatures, DEFAULT, lambda: model.infer(feed.rows), model.result, feed.longest)
@@ -57,10 +64,17 @@ def array_service(model: Any, limits: Limits, feed: Feed) -> Service:
 def _pictures(rows: list[np.ndarray], size: tuple[int, ...]) -> Feed:
     name, frames = "frame_bytes" if len(size) == 3 else "image_bytes", size[:-2]
 
-    def read(**inputs: Tensor) -> tuple[Tensor, Outputs]:
+    def read(**inputs: Tensor) -> tuple[Tensor, Finish]:
         images, states = pixels.decode_images(tf.reshape(inputs[name], [-1]), size[-2:])
         is_read = tf.reduce_all(tf.reshape(states == pixels.READ, [-1, math.prod(frames)]), axis=1)
-        return tf.reshape(images, [-1, *size, 3]), {"is_unreadable": ~is_read}
+
+        def finish(answers: Outputs) -> Outputs:
+            """An unreadable picture gets zeros and empty strings, in place of the answer to a black one."""
+            kept = {key: tf.transpose(x) for key, x in answers.items() if key != "is_cut"}
+            kept = {key: tf.transpose(tf.where(is_read, x, tf.zeros_like(x))) for key, x in kept.items()}
+            return kept | {"is_unreadable": ~is_read}
+
+        return tf.reshape(images, [-1, *size, 3]), finish
 
     side = int(pixels.MAX_PIXELS**0.5)
     largest = tf.io.encode_png(tf.zeros([side, side, 1], tf.uint8), compression=1).numpy()
@@ -70,9 +84,9 @@ def _pictures(rows: list[np.ndarray], size: tuple[int, ...]) -> Feed:
 
 
 def _vectors(rows: list[np.ndarray], features: int, seq_len: int) -> Feed:
-    def read(vectors: Tensor, length: Tensor) -> tuple[Tensor, Outputs]:
+    def read(vectors: Tensor, length: Tensor) -> tuple[Tensor, Finish]:
         vectors = tf.where(tf.math.is_finite(vectors), vectors, 0.0)
-        return tf.ragged.boolean_mask(vectors, tf.range(tf.shape(vectors)[1]) < length[:, None]), {}
+        return tf.ragged.boolean_mask(vectors, tf.range(tf.shape(vectors)[1]) < length[:, None]), dict
 
     def request(rows: list[np.ndarray]) -> Arrays:
         lengths = np.array([len(row) for row in rows], np.int32)

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from kzoo.errors import InputError
+from kzoo.errors import InputError, require_seq_len
 from kzoo.io.writing import os_errors
 from kzoo.serving import checking, server_files, versions
 from kzoo.serving.arrays import PictureLimits, array_service, feed_for
@@ -22,7 +22,7 @@ from kzoo.serving.own_models import own_service
 from kzoo.serving.service import DEFAULT, Service
 from kzoo.serving.tracing import Tracer
 from kzoo.tasks import Task
-from kzoo.tasks.columns import text_columns
+from kzoo.tasks.columns import encoded_texts
 from kzoo.tasks.generator import Generator
 from kzoo.tasks.inference import changed
 from kzoo.tokenizers import Tokenizer
@@ -157,17 +157,14 @@ def _examples(model: Any, examples: Iterable[Any] | None) -> list[list[str]]:
             else None
         )
         return [[text.replace(" Oslo", mask).replace(" film", mask) if mask else text for text in _TEXTS]]
-    columns = [[text.decode(errors="replace") for text in column] for column in text_columns(examples, None)]
+    columns = [[text.decode(errors="replace") for text in column] for column in encoded_texts(examples, None)]
     if not columns[0]:
         raise InputError("There are no examples. Give some, or leave them out.")
     return columns
 
 
 def _limits(model: Any, seq_len: int | None, max_new_tokens: int | None) -> Limits:
-    if seq_len is not None and not 5 <= seq_len <= model.backbone.config.max_length:
-        raise InputError(
-            f"seq_len must be from 5 to the model's max_length, {model.backbone.config.max_length}, not {seq_len}."
-        )
+    require_seq_len(seq_len, model.backbone.config.max_length)
     if seq_len is None and model.seq_len > _MOST_TOKENS:
         log.warning(
             "The model reads %d tokens, and the export only %d, to answer in time. --seq_len raises that.",

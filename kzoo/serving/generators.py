@@ -51,9 +51,9 @@ def generator_service(model: Any, limits: Limits, texts: Any, trace: Tracer) -> 
         return {"text": new, "score": found["score"], "is_cut": found["is_cut"] | was_longer}
 
     def from_images(image_bytes: Tensor, **options: Tensor) -> Outputs:
-        images, about = texts.read(image_bytes=image_bytes)
+        images, finish = texts.read(image_bytes=image_bytes)
         found = written(images, options)
-        return {"text": model.spell(found["token_ids"], images), "score": found["score"], **about}
+        return finish({"text": model.spell(found["token_ids"], images), "score": found["score"]})
 
     def from_ids(token_ids: Tensor, length: Tensor) -> Outputs:
         stand_in = tokenizer.end_id if tokenizer.unknown_id is None else tokenizer.unknown_id

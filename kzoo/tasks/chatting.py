@@ -27,6 +27,7 @@ class Conversation:
         self.turns: list[str] = []
 
     def reply(self, text: str) -> str:
+        """The model's next turn. Both are added to `turns`."""
         turns = [*self.turns, " ".join(text.split())]
         options = self.options | {"n_best": 1}
         if options.get("seed") is not None:  # what is said again gets another sample

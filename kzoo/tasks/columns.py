@@ -17,7 +17,7 @@ from kzoo.layers.part import Tensor
 def columns_for(config: Any, inputs: Any, pairs: Any) -> tuple[list[list[Any]], dict[int, str]]:
     """The rows as a backbone of this config reads them, and why each unreadable picture is, by its row."""
     if config.reads == "text":
-        return text_columns(inputs, pairs), {}
+        return encoded_texts(inputs, pairs), {}
     if pairs is not None:
         raise InputError(f"The model reads {config.reads}, and takes no pairs.")
     if config.reads == "vectors":
@@ -35,9 +35,9 @@ def columns_for(config: Any, inputs: Any, pairs: Any) -> tuple[list[list[Any]], 
 
 def is_single(config: Any, inputs: Any) -> bool:
     """Whether this is one input, and not a list of them."""
-    if config.reads in ("images", "clips") and hasattr(inputs, "__array_interface__"):
+    if config.reads in ("images", "clips") and (hasattr(inputs, "__array_interface__") or tf.is_tensor(inputs)):
         return is_one_picture(np.asarray(inputs), config.reads == "clips")
-    return isinstance(inputs, str | bytes | os.PathLike)
+    return isinstance(inputs, str | bytes | os.PathLike | Picture)
 
 
 def spec_for(config: Any) -> tf.TypeSpec:
@@ -65,7 +65,7 @@ def array_inputs(config: Any, batch: Tensor, seq_len: int) -> tuple[dict[str, Te
     return {"vectors": vectors, "padding_mask": tf.sequence_mask(lengths, width)}, lengths > seq_len
 
 
-def text_columns(texts: Any, pairs: Any) -> list[list[bytes]]:
+def encoded_texts(texts: Any, pairs: Any) -> list[list[bytes]]:
     rows = _as_rows(texts)
     if pairs is None and rows and all(isinstance(row, tuple | list | np.ndarray) and len(row) == 2 for row in rows):
         rows, pairs = [row[0] for row in rows], [row[1] for row in rows]
@@ -83,7 +83,10 @@ def text_columns(texts: Any, pairs: Any) -> list[list[bytes]]:
 
 
 def _vectors(index: int, row: Any, features: int) -> np.ndarray:
-    array = np.asarray(row)
+    try:
+        array = np.asarray(row)
+    except ValueError:  # its vectors differ in length
+        array = np.zeros(0)
     if array.dtype.kind not in "buif" or array.shape[1:] != (features,) or not np.isfinite(array).all():
         raise InputError(
             f"infer takes finite numbers [length, {features}] for each row, but row {index} is {row!r:.60}."

@@ -7,11 +7,10 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from kzoo.data.seeking import require_positive
-from kzoo.data.translation import last_tokens, needed_width, source_inputs, with_end, with_start
+from kzoo.data.pair_rows import last_tokens, needed_width, source_inputs, with_end, with_start
 from kzoo.decoding import Options, search
 from kzoo.decoding.constraints import certainly
-from kzoo.errors import InputError
+from kzoo.errors import InputError, require_positive
 from kzoo.layers.part import Tensor, register
 from kzoo.models import EncoderDecoder, Transformer
 from kzoo.tasks.columns import array_inputs

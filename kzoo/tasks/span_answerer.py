@@ -11,7 +11,7 @@ from kzoo.errors import InputError
 from kzoo.io import Questions
 from kzoo.layers.part import Tensor, register
 from kzoo.models import Encoder
-from kzoo.tasks.columns import text_columns
+from kzoo.tasks.columns import encoded_texts
 from kzoo.tasks.pointing import Pointing, by_row
 from kzoo.tokenizers import Tokenizer
 from kzoo.tokenizers.offsets import substrings
@@ -118,7 +118,7 @@ class SpanAnswerer(Pointing):
 
         specs = [*[tf.TensorSpec([None], tf.string)] * 2, tf.TensorSpec([None, 2], tf.int32)]
         columns, traced = (
-            text_columns(questions.texts, questions.pairs),
+            encoded_texts(questions.texts, questions.pairs),
             self._traced("scored", scored, specs, precision),
         )
         rows = self._in_batches(traced, columns, batch_size, answer_spans(questions))

@@ -12,7 +12,7 @@ from kzoo.errors import InputError
 from kzoo.io.tags import OUTSIDE, meanings
 from kzoo.layers.part import Tensor, register
 from kzoo.models import Encoder
-from kzoo.tasks.columns import text_columns
+from kzoo.tasks.columns import encoded_texts
 from kzoo.tasks.fine_tuned import checked_labels
 from kzoo.tasks.pointing import Pointing, by_row
 from kzoo.tokenizers import Tokenizer
@@ -124,7 +124,7 @@ class Tagger(Pointing):
             return {name: by_row(x, rows, tf.size(text)) for name, x in found.items()} | {"is_cut": is_cut}
 
         traced = self._traced("tokens", tokens, [tf.TensorSpec([None], tf.string)], precision)
-        answers = self._in_batches(traced, text_columns([" ".join(words) for words in sentences], None), batch_size)
+        answers = self._in_batches(traced, encoded_texts([" ".join(words) for words in sentences], None), batch_size)
         outside = np.array(self.labels) == OUTSIDE if OUTSIDE in self.labels else np.ones(len(self.labels))
         found = []
         for words, answer in zip(sentences, answers, strict=True):

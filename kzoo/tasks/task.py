@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.data.classification import report_cut
-from kzoo.errors import InputError
+from kzoo.errors import InputError, require_seq_len
 from kzoo.layers.part import Tensor
 from kzoo.models import Backbone, preset_names
 from kzoo.tasks.columns import array_inputs, as_batch, columns_for, spec_for
@@ -31,9 +31,10 @@ DEFAULT_SEQ_LEN = 128
 
 
 class Task(Trainable):
-    """A subclass keeps each argument of its constructor in an attribute of the same name, and defines
-    `call`, `loss_terms`, `answer` and `result`."""
+    """The base of the tasks: a `keras.Model` with a `backbone`, a `tokenizer` and `infer`."""
 
+    # A subclass keeps each argument of its constructor in an attribute of the same name, and defines `call`,
+    # `loss_terms`, `answer` and `result`.
     kind: ClassVar[str]
     backbone_kind: ClassVar[type[Backbone]]
     can_read: ClassVar[tuple[str, ...]] = ("text",)
@@ -55,8 +56,7 @@ class Task(Trainable):
                 f"The tokenizer has {tokenizer.vocab_size} tokens, and the backbone only {config.vocab_size}. "
                 "Make the backbone with vocab_size=tokenizer.vocab_size."
             )
-        if seq_len is not None and not 5 <= seq_len <= config.max_length:
-            raise InputError(f"seq_len must be from 5 to the model's max_length, {config.max_length}, not {seq_len}.")
+        require_seq_len(seq_len, config.max_length)
         if tokenizer is not None:
             backbone.suit(tokenizer)
         super().__init__(**kwargs)

@@ -112,9 +112,11 @@ class Tokenizer(keras.layers.Layer):
         return _TIDYING if self.conventions.tidies_spaces else ()
 
     def token_to_id(self, token: str) -> int:
+        """A token that the vocabulary lacks is an `InputError`."""
         return self._vocabulary.id_of(token)
 
     def id_to_token(self, id: int) -> str:
+        """As the vocabulary spells it."""
         return self._vocabulary.token_of(int(id))
 
     def readable(self, id: int) -> str:

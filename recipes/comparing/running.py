@@ -36,12 +36,17 @@ class Run:
         return [self.plan.recipe, *self.plan.shared, *self.setting.flags, f"--seed={self.seed}"]
 
     def record(self) -> dict[str, Any] | None:
-        """None until it is trained with today's flags."""
+        """None until it is trained."""
         try:
             record = json.loads(self.path.with_suffix(".json").read_bytes())
         except (OSError, ValueError):
             return None
-        return record if record["arguments"] == self._arguments else None
+        if changed := sorted(set(record["arguments"]) ^ set(self._arguments)):
+            raise InputError(
+                f"{self.setting.name} was trained with other flags ({' '.join(changed)}). Choose another --output_dir, "
+                f"or remove {self.path.parent}."
+            )
+        return record
 
     def is_done(self) -> bool:
         record = self.record()
@@ -65,9 +70,7 @@ class Run:
         record: dict[str, Any] = {"arguments": self._arguments, "diverged": False, "by_length": {}}
         try:
             record["peak_mib"] = self._call([*self._arguments, f"--output_dir={self.path}"], cores)[1]
-        except ChildProcessError as error:
-            if "diverged" not in str(error):
-                raise
+        except FloatingPointError:
             return record | {"diverged": True}  # that is a result
         results, pace, settings = map(self._read, (folder.RESULTS, folder.PACE, folder.SETTINGS))
         return record | pace | {"scores": results, "tokenizer": settings.get("tokenizer")}
@@ -98,6 +101,8 @@ class Run:
         self.process, process.returncode = None, os.waitstatus_to_exitcode(status)
         if process.returncode:
             said = log.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("Error: ")
+            if process.returncode != INPUT_FAULT and "diverged" in said and arguments[0] != "evaluate":
+                raise FloatingPointError(said)
             kind = InputError if process.returncode == INPUT_FAULT else ChildProcessError
             raise kind(f"{self.setting.name}, seed {self.seed}: {said or 'it was killed.'} Its log is {log}")
         return output, usage.ru_maxrss / _MIB

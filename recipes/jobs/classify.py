@@ -16,12 +16,14 @@ from recipes.cli.command import Options
 from recipes.jobs.classifier_report import report
 from recipes.jobs.heads import Head, head_for
 from recipes.jobs.labelled import Labelled, columns_of, read_labelled
-from recipes.jobs.pictures import suit_size, take_preset_for_images
+from recipes.jobs.pictures import own_sizes, size_of, take_preset_for_images
 from recipes.jobs.scoring import score_rows
 from recipes.runs import folder, setup, training
 from recipes.runs.budget import Budget
-from recipes.runs.origin import Origin, encoders, learn_tokenizer, origin_of, require_fit
+from recipes.runs.memory import require_room
+from recipes.runs.origin import Origin, encoders, origin_of
 from recipes.runs.validation import Validation
+from recipes.runs.vocabulary import learn_tokenizer
 
 _DEFAULT_EPOCHS, _LEAST_STEPS = 3, 300
 _ENOUGH_STEPS = 2000  # for a pretrained model, which gains little from further passes over a large set
@@ -32,15 +34,13 @@ def run(options: Options) -> None:
     setup.require(options, "train", *(["model"] if hasattr(options, "model") else []))
     strategy = setup.strategy_for(options)
     head = head_for(options)
-    options.windows = options.windows or head.windows
     take_preset_for_images(options, "vit-tiny")
-    origin = origin_of(options, encoders(head.task, options, head.seq_len), least_dropout=_DROPOUT)
-    if origin.config.reads != "text":
-        suit_size(origin, options, "number" if options.task == "regress" else "label")
-        head.size = origin.config.size  # type: ignore[attr-defined]
+    sizes = own_sizes(options, "number" if options.task == "regress" else "label")
+    origin = origin_of(options, encoders(head.task, options, head.seq_len), least_dropout=_DROPOUT, **sizes)
+    head.size, options.windows = size_of(origin), options.windows or head.windows
     rows = setup.batch_size(options, origin.seq_len, strategy)
     folder.check_early(options)
-    require_fit(origin, options, rows, strategy)
+    require_room(origin, options, rows, strategy)
     labelled = read_labelled(options, head)
     train, valid = labelled.train, labelled.valid
     metrics = head.metrics(train)

@@ -12,10 +12,10 @@ from pathlib import Path
 from kzoo import InputError
 from kzoo.io.writing import is_local, list_folder, locked, write_files
 from recipes.cli.command import Options
+from recipes.cli.processes import share_of
 from recipes.comparing.plan import plan_of
 from recipes.comparing.running import Run
 from recipes.comparing.table import Records, scores_of, table_of
-from recipes.launch import share_of
 from recipes.runs.curves import draw_comparison
 from recipes.runs.folder import write_json
 

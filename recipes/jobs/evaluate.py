@@ -6,10 +6,18 @@ from typing import Any
 
 import kzoo
 from kzoo import InputError
-from kzoo.io import Corpus, ParallelText, read_captions, split_sources
+from kzoo.io import Corpus, ParallelText, read_captions
+from kzoo.io.sources import split_sources
 from recipes.cli.command import Options
 from recipes.jobs.rows import read_rows
-from recipes.jobs.scoring import pair_batches, score_by_length, score_rows, score_tokens, score_translations
+from recipes.jobs.scoring import (
+    pair_batches,
+    score_by_length,
+    score_rows,
+    score_tokens,
+    score_translations,
+    sources_and_references,
+)
 from recipes.runs import setup
 
 _MOST_TOKENS = 4096  # in a batch of raw text, where each has a logit for the whole vocabulary
@@ -20,9 +28,6 @@ def run(options: Options) -> None:
     model = setup.load_for_text(options, "images", "clips")
     if (decoding := setup.decoding_options(options, model)) and model.kind != "seq2seq":
         raise InputError(f"A language model is scored without writing, so --{next(iter(decoding))} does not apply.")
-    for name in ("by_length", "reference") if model.backbone.config.reads != "text" else ():
-        if getattr(options, name):
-            raise InputError(f"--{name} is for text, and the model reads {model.backbone.config.reads}.")
     if options.by_length and model.kind != "seq2seq":
         raise InputError(f"--by_length is for a translator, not a {type(model).__name__}.")
     score = {"masked_lm": _on_raw_text, "causal_lm": _on_raw_text, "seq2seq": _translator}.get(model.kind, _on_rows)
@@ -40,15 +45,16 @@ def _on_rows(model: Any, options: Options) -> dict[str, Any]:
 
 
 def _translator(model: Any, options: Options) -> dict[str, Any]:
+    setup.at_most_one(options, "source_column", "text_column")
     options.source_column = options.source_column or options.text_column
-    options.turns = options.turns or model.turns
+    options.turns = model.turns = options.turns or model.turns
     config, reading = model.backbone.config, setup.read_options(options)
     pairs: list[Any] = list(
         ParallelText(options.data, options.reference, reading)
         if config.reads == "text"
         else read_captions(options.data, config.size, reading)
     )
-    sources, references = map(list, zip(*pairs, strict=True))
+    sources, references = sources_and_references(pairs)
     settings = {"batch_size": options.batch_size, "precision": options.precision}
     results = model.infer(sources, **settings, **setup.decoding_options(options, model))
     model.compile(precision=options.precision)

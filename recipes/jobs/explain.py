@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from kzoo import InputError, analysis
 from kzoo.analysis.reading import require_heads
-from kzoo.io import read_inputs, read_parses
+from kzoo.io import read_parses
 from kzoo.io.dialogues import last_turns
 from recipes.cli.command import Options
+from recipes.jobs.rows import input_rows
 from recipes.runs import setup
 
 log = logging.getLogger("kzoo")
@@ -53,9 +54,7 @@ def _check_output(path: str, flag: str, endings: tuple[str, ...]) -> None:
 
 
 def _read(model: Any, options: Options) -> list[tuple[str, str | None]]:
-    paired = getattr(model, "paired", None)
-    paired = bool(options.pair_column) if paired is None else paired
-    filled = (row for row in read_inputs(options.data, setup.read_options(options), paired=paired) if row.text)
+    filled = (row for row in input_rows(model, options.data, setup.read_options(options)) if row.text.strip())
     if not (rows := [(row.text, row.pair) for row in itertools.islice(filled, options.rows)]):
         raise InputError(f"{options.data} has no text.")
     return rows

@@ -8,11 +8,10 @@ import tensorflow as tf
 
 import kzoo
 from kzoo import InputError
-from kzoo.io import read_inputs
-from kzoo.io.labelled_pictures import picture_inputs
 from kzoo.io.writing import read_file
 from kzoo.serving import versions
 from recipes.cli.command import Options
+from recipes.jobs.rows import input_rows
 from recipes.runs import folder, setup
 
 _MOST_EXAMPLES = 256
@@ -30,13 +29,8 @@ def _for_serving(options: Options) -> None:
     versions.base_folder(options.output_dir)
     model, examples = setup.load_model(options), None
     if options.examples:
-        paired = bool(getattr(model, "paired", None) or options.pair_column)
-        config, reading = model.backbone.config, setup.read_options(options)
-        if hasattr(config, "size"):
-            rows = picture_inputs(options.examples, config.size, reading, ())
-        else:
-            rows = read_inputs(options.examples, reading, paired=paired)
-        examples = [(row.text, row.pair) if paired else row.text for row in itertools.islice(rows, _MOST_EXAMPLES)]
+        rows = itertools.islice(input_rows(model, options.examples, setup.read_options(options)), _MOST_EXAMPLES)
+        examples = [row.text if row.pair is None else (row.text, row.pair) for row in rows]
     settings = {name: getattr(options, name) for name in ("precision", *_FOR_SERVING)}
     print(kzoo.export(model, options.output_dir, examples=examples, **settings))
 

@@ -23,7 +23,7 @@ class Head:
     seq_len: ClassVar[int] = DEFAULT_SEQ_LEN
     windows: ClassVar[int] = DEFAULT_WINDOWS
 
-    def read(self, source: Any, like: Any = None) -> Any:
+    def read(self, source: Any, like: Any = None, validates: bool = False) -> Any:
         """`like` is the training set, whose labels the rows must keep to."""
         raise NotImplementedError
 
@@ -48,13 +48,13 @@ class Head:
 class _Classifying(Head):
     task, windows = Classifier, 1
 
-    def read(self, source: Any, like: Any = None) -> Examples:
+    def read(self, source: Any, like: Any = None, validates: bool = False) -> Examples:
         known: dict[str, Any] = {"target": "number" if self.options.task == "regress" else "auto"}
         if like is not None:
             known = {"target": like.target, "labels": like.labels or None}
         reading = setup.read_options(self.options)
         if self.size:
-            return read_labelled_pictures(source, self.size, reading, held_out=source is self.options.valid, **known)
+            return read_labelled_pictures(source, self.size, reading, part="valid" if validates else "train", **known)
         return read_examples(source, reading, paired=None if like is None else like.pairs is not None, **known)
 
     def for_splitting(self, rows: Any) -> Examples:
@@ -85,7 +85,7 @@ class _Classifying(Head):
 class _Tagging(Head):
     task = Tagger
 
-    def read(self, source: Any, like: Any = None) -> Any:
+    def read(self, source: Any, like: Any = None, validates: bool = False) -> Any:
         return read_tagged(source, setup.read_options(self.options), labels=like and like.labels)
 
     def settings(self, train: Any, saved: dict[str, Any]) -> tuple[dict[str, Any], bool]:
@@ -96,7 +96,7 @@ class _Tagging(Head):
 class _Answering(Head):
     task, seq_len = SpanAnswerer, ANSWERING_SEQ_LEN
 
-    def read(self, source: Any, like: Any = None) -> Any:
+    def read(self, source: Any, like: Any = None, validates: bool = False) -> Any:
         return read_questions(source, setup.read_options(self.options))
 
     def for_splitting(self, rows: Any) -> Examples:

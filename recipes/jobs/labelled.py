@@ -31,7 +31,8 @@ def read_labelled(options: Options, head: Head) -> Labelled:
     parts = [head.read(source, train) for source in sources] if shares else [train]
     train, source_of = _joined(parts), np.repeat(np.arange(len(parts)), [len(part) for part in parts])
     if options.valid:
-        valid = head.read(options.valid, train)
+        setup.ignore(options, ["valid_share"], "is for when there is no --valid")
+        valid = head.read(options.valid, train, validates=True)
     elif options.valid_share < 1:
         kept, held = split_rows(head.for_splitting(train), options.valid_share)
         train, valid, source_of = train.take(kept), train.take(held), source_of[kept]

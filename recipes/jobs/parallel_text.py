@@ -12,7 +12,8 @@ from kzoo.io.parallel import ParallelText
 from kzoo.tokenizers import Tokenizer
 from recipes.cli.command import Options
 from recipes.runs import setup
-from recipes.runs.origin import Origin, learn_tokenizer
+from recipes.runs.origin import Origin
+from recipes.runs.vocabulary import learn_tokenizer
 
 log = logging.getLogger("kzoo")
 

@@ -4,7 +4,6 @@ import logging
 from typing import Any
 
 import kzoo
-from kzoo import InputError
 from kzoo.data.splits import split_rows
 from kzoo.io import Examples, read_captions
 from kzoo.io.labelled_pictures import usual_size
@@ -12,7 +11,8 @@ from kzoo.io.samples import holds_images
 from recipes.cli.command import Options
 from recipes.jobs.parallel_text import Material
 from recipes.runs import setup
-from recipes.runs.origin import Origin, learn_tokenizer
+from recipes.runs.origin import Origin
+from recipes.runs.vocabulary import learn_tokenizer
 
 log = logging.getLogger("kzoo")
 
@@ -23,28 +23,49 @@ _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 1000
 def take_preset_for_images(options: Options, preset: str) -> None:
     """Unless the flags name a model."""
     is_open = not (getattr(options, "preset", True) or getattr(options, "model", None))
-    if is_open and options.train and holds_images(options.train, setup.read_options(options)):
+    if (
+        is_open
+        and getattr(options, "task", None) not in ("tag", "answer")
+        and options.train
+        and holds_images(options.train, setup.read_options(options))
+    ):
         log.info("The data are images, so the preset is %s", preset)
         options.preset = preset
 
 
-def suit_size(origin: Origin, options: Options, wanted: str) -> None:
-    """A new small model takes the pictures' own size, but for what `--set` gives."""
-    config: Any = origin.config
-    given, is_clip = {setting.partition("=")[0].strip() for setting in options.set}, config.reads == "clips"
-    is_free = not origin.stored and max(config.size[-2:]) <= _LONGEST_SIDE
-    if is_free and (size := usual_size(options.train, setup.read_options(options), is_clip, wanted)):
-        changes, scale = {}, min(1.0, _LONGEST_SIDE / max(size[-2:]))
-        if not given & {"image_height", "image_width"}:
-            sides, patch = [round(side * scale) for side in size[-2:]], config.patch_size
-            patch += patch % 2 * ("patch_size" not in given and any(side % patch for side in sides))
-            height, width = (_multiple(side, patch) for side in sides)
-            changes = {"image_height": height, "image_width": width, "patch_size": patch}
-        if is_clip and "frames" not in given:
-            changes["frames"] = _multiple(min(size[0], _MOST_FRAMES), config.tubelet_frames)
-        origin.config = config = config.replace(**changes)
-    frames = f"{config.frames} frames of " if is_clip else ""
-    log.info("The %s are stretched to %s%d x %d pixels (height x width)", config.reads, frames, *config.size[-2:])
+def own_sizes(options: Options, wanted: str) -> dict[str, int]:
+    """The settings with which a small preset takes the pictures at about their own size. `--set` overrides them."""
+    if not options.train or getattr(options, "preset", None) not in kzoo.models.preset_names(reads=("images", "clips")):
+        return {}
+    config: Any = kzoo.models.preset_config(options.preset)
+    is_clip, given = config.reads == "clips", setup.settings_of(options)
+    size = max(config.size[-2:]) <= _LONGEST_SIDE and usual_size(
+        options.train, setup.read_options(options), is_clip, wanted
+    )
+    if not size:
+        return {}
+
+    def unit(name: str) -> int:
+        return int(given[name]) if given.get(name, "").isdecimal() and int(given[name]) else getattr(config, name)
+
+    sizes, scale = {}, min(1.0, _LONGEST_SIDE / max(size[-2:]))
+    if not given.keys() & {"image_height", "image_width"}:
+        sides, patch = [round(side * scale) for side in size[-2:]], unit("patch_size")
+        patch += patch % 2 * ("patch_size" not in given and any(side % patch for side in sides))
+        sizes = {
+            "image_height": _multiple(sides[0], patch),
+            "image_width": _multiple(sides[1], patch),
+            "patch_size": patch,
+        }
+    return sizes | ({"frames": _multiple(min(size[0], _MOST_FRAMES), unit("tubelet_frames"))} if is_clip else {})
+
+
+def size_of(origin: Origin) -> tuple[int, ...] | None:
+    """That of the pictures that its model reads, if it does."""
+    if size := getattr(origin.config, "size", None):
+        frames = f"{size[0]} frames of " * (len(size) == 3)
+        log.info("The %s are stretched to %s%d x %d pixels (height x width)", origin.config.reads, frames, *size[-2:])
+    return size
 
 
 def _multiple(size: int, unit: int) -> int:
@@ -52,12 +73,9 @@ def _multiple(size: int, unit: int) -> int:
 
 
 def captioning_material(options: Options, origin: Origin) -> Material:
-    for name in ("train_source", "train_target", "valid_source", "train_weights", "source_prefix", "batch_tokens"):
-        if getattr(options, name):
-            raise InputError(f"--{name} is for text. A captioner takes --train, a table of paths and captions.")
     setup.require(options, "train")
-    suit_size(origin, options, "caption")
-    size, reading = origin.config.size, setup.read_options(options)  # type: ignore[attr-defined]
+    setup.ignore(options, ["train_weights"], "is not for a captioner")
+    size, reading = size_of(origin) or (), setup.read_options(options)
     train = read_captions(options.train, size, reading)
     if options.valid:
         valid = read_captions(options.valid, size, reading)

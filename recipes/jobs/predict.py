@@ -5,14 +5,12 @@ import json
 import sys
 
 from kzoo.decoding.options import settle
-from kzoo.io import read_inputs
-from kzoo.io.labelled_pictures import picture_inputs
-from kzoo.tasks.pointing import Pointing
 from recipes.cli import console
 from recipes.cli.command import Options
+from recipes.jobs.rows import input_rows
 from recipes.runs import setup
 
-_BATCHES_SORTED_TOGETHER = 32
+_SORTED_TOGETHER = 1024  # rows
 # JSON allows these raw, but some readers would end the line there.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
@@ -22,22 +20,18 @@ def run(options: Options) -> None:
     model = setup.load_for_text(options, "images", "clips")
     writes, decoding = hasattr(model, "generate"), setup.decoding_options(options, model)
     settle(getattr(model, "decoding", {}), decoding)  # so that a fault shows before anything is typed
+    setup.at_most_one(options, "source_column", "text_column")
     options.text_column = options.text_column or options.source_column
-    paired = getattr(model, "paired", None)
-    paired = bool(options.pair_column) if paired is None else paired
     keep = [name.strip() for name in options.keep_columns.split(",")] if options.keep_columns else []
-    config, reading = model.backbone.config, setup.read_options(options)
-    if config.reads == "text":
-        strip, turns = not isinstance(model, Pointing), getattr(model, "turns", None)
-        rows = read_inputs(options.input, reading, paired=paired, keep_columns=keep, strip=strip, turns=turns)
-    else:
-        rows = picture_inputs(options.input, config.size, reading, keep)
+    rows = input_rows(model, options.input, setup.read_options(options), keep)
     is_typed = options.input is None and sys.stdin.isatty()
     if is_typed:
-        console.say(f"Type a {'text' if config.reads == 'text' else 'path'} and press Enter. Ctrl-D ends.")
+        console.say(
+            f"Type a {'text' if model.backbone.config.reads == 'text' else 'path'} and press Enter. Ctrl-D ends."
+        )
     total = 0
-    while group := list(itertools.islice(rows, 1 if is_typed else _BATCHES_SORTED_TOGETHER * options.batch_size)):
-        texts, pairs = [row.text for row in group], [row.pair or "" for row in group] if paired else None
+    while group := list(itertools.islice(rows, 1 if is_typed else max(_SORTED_TOGETHER, options.batch_size))):
+        texts, pairs = [row.text for row in group], None if group[0].pair is None else [row.pair for row in group]
         if writes and is_typed:
             decoding["on_text"] = lambda text: print(text, end="", file=sys.stderr, flush=True)
         if "seed" in decoding:  # a prompt that comes again gets another sample

@@ -30,6 +30,10 @@ _TURNS = 5
 def run(options: Options) -> None:
     setup.require(options, "model")
     setup.at_most_one(options, "steps", "epochs", "minutes")
+    is_tuned = bool(options.steps or options.epochs or options.minutes)
+    if not is_tuned:
+        tuning = ["optimizer", "learning_rate", "schedule", "warmup", "valid_every", "checkpoint_every"]
+        setup.ignore(options, tuning, "is for fine-tuning, which needs --steps, --epochs or --minutes")
     if not options.remove < 1:
         raise InputError(f"--remove is a share of the heads, such as 0.4, not {options.remove:g}.")
     folder.check_early(options)
@@ -53,7 +57,6 @@ def run(options: Options) -> None:
     with folder.claim(options, settings, tf.distribute.get_strategy()) as path:
         order, curve = _ranked(model, trial, options, path, count)
         pruned = analysis.remove_heads(model, order[:count])
-        is_tuned = bool(options.steps or options.epochs or options.minutes)
         scores = _fine_tune(pruned, trial, options, path) if is_tuned else curve[heads - count]
         metric, points = trial.metric, {kept: found[trial.metric] for kept, found in curve.items()}
         picture = draw_pruning(points, heads - count, scores[metric] if is_tuned else None, metric)

@@ -19,8 +19,10 @@ from recipes.cli.command import Options
 from recipes.jobs.docstrings import docstring_corpus
 from recipes.runs import folder, setup, training
 from recipes.runs.budget import Budget
-from recipes.runs.origin import Family, Origin, learn_tokenizer, origin_of, require_fit
+from recipes.runs.memory import require_room
+from recipes.runs.origin import Family, Origin, origin_of
 from recipes.runs.validation import Validation
+from recipes.runs.vocabulary import learn_tokenizer
 
 log = logging.getLogger("kzoo")
 
@@ -59,7 +61,7 @@ def prepare(options: Options, family: Family, as_stream: bool = False) -> RawTex
     rows = setup.batch_size(options, origin.seq_len, strategy, _DEMO_BATCH_SIZE if is_demo else 32)
     if not options.prepare_only:
         folder.check_early(options)
-        require_fit(origin, options, rows, strategy)
+        require_room(origin, options, rows, strategy)
     if is_demo:
         log.info("With no --train, the text is the docstrings of the installed packages.")
         options.train, options.documents = docstring_corpus(cache_dir), "lines"

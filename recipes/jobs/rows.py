@@ -1,14 +1,37 @@
-"""Labelled rows for a model that is already trained, and so fixes their form and their labels."""
+"""Rows for a model that is already trained, and so fixes their form and their labels."""
 
 import dataclasses
 import functools
 import logging
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kzoo import InputError
-from kzoo.io import Examples, Questions, ReadOptions, read_examples, read_labelled_pictures, read_questions, read_tagged
+from kzoo.io import (
+    Examples,
+    InputRow,
+    Questions,
+    ReadOptions,
+    read_examples,
+    read_inputs,
+    read_labelled_pictures,
+    read_questions,
+    read_tagged,
+)
+from kzoo.io.labelled_pictures import picture_inputs
+from kzoo.tasks.pointing import Pointing
 
 log = logging.getLogger("kzoo")
+
+
+def input_rows(model: Any, source: str | None, reading: ReadOptions, keep: Sequence[str] = ()) -> Iterator[InputRow]:
+    """What it is to answer."""
+    if (config := model.backbone.config).reads != "text":
+        return picture_inputs(source, config.size, reading, keep)
+    paired = getattr(model, "paired", None)
+    paired = bool(reading.pair_column) if paired is None else paired
+    strip, turns = not isinstance(model, Pointing), getattr(model, "turns", None)
+    return read_inputs(source, reading, paired=paired, keep_columns=keep, strip=strip, turns=turns)
 
 
 def read_rows(model: Any, source: list[str], reading: ReadOptions) -> Any:
@@ -34,9 +57,7 @@ def _read_classes(model: Any, source: list[str], reading: ReadOptions) -> Exampl
     """Public sets often number the classes that a published model names."""
     read = functools.partial(read_examples, source, reading, target=model.target, paired=model.paired)
     if (config := model.backbone.config).reads != "text":
-        read = functools.partial(
-            read_labelled_pictures, source, config.size, reading, target=model.target, held_out=True
-        )
+        read = functools.partial(read_labelled_pictures, source, config.size, reading, target=model.target, part="test")
     try:
         return read(labels=model.labels)
     except InputError as error:

@@ -1,5 +1,6 @@
 """A model's scores on a data set. Validation and `recipes.evaluate` share these."""
 
+import itertools
 import math
 from typing import Any
 
@@ -9,7 +10,7 @@ import tensorflow as tf
 from kzoo.data.classification import encode_targets
 from kzoo.data.pictures import captioning
 from kzoo.data.translation import scoring_batches
-from kzoo.io import Examples, Questions, Tagged
+from kzoo.io import Examples, Picture, Questions, Tagged
 from kzoo.tasks import Classifier, SpanAnswerer, Tagger, Task
 
 _ROUGES = ("rouge1", "rouge2", "rougeL")
@@ -32,24 +33,32 @@ def pair_batches(model: Any, pairs: list[Any], rows: int, fixed_shapes: bool = F
     )
 
 
-def score_translations(translations: list[str], references: list[str]) -> dict[str, Any]:
+def sources_and_references(pairs: list[Any]) -> tuple[list[Any], list[list[str]]]:
+    """An image is captioned once, and scored against all its captions. A text is a row each time that it comes."""
+    rows: dict[Any, tuple[Any, list[str]]] = {}
+    for at, (source, target) in enumerate(pairs):
+        rows.setdefault(source if isinstance(source, Picture) else at, (source, []))[1].append(target)
+    return [source for source, _ in rows.values()], [targets for _, targets in rows.values()]
+
+
+def score_translations(translations: list[str], references: list[list[str]]) -> dict[str, Any]:
     """Cased sacreBLEU and chrF, and the mean F1 of ROUGE, all with their default settings."""
     from rouge_score.rouge_scorer import RougeScorer
     from sacrebleu.metrics import BLEU, CHRF
 
     metrics = {"bleu": BLEU(force=True), "chrf": CHRF()}  # force only silences a remark on tokenized text
-    scores = {name: float(metric.corpus_score(translations, [references]).score) for name, metric in metrics.items()}
-    rouges = list(map(RougeScorer(_ROUGES).score, references, translations))
+    columns: list[Any] = list(itertools.zip_longest(*references))
+    scores = {name: float(metric.corpus_score(translations, columns).score) for name, metric in metrics.items()}
+    rouges = list(map(RougeScorer(_ROUGES).score_multi, references, translations))
     scores |= {name: 100 * float(np.mean([row[name].fmeasure for row in rouges])) for name in _ROUGES}
-    scores["exact_match"] = float(
-        np.mean([a.split() == b.split() for a, b in zip(translations, references, strict=True)])
-    )
+    are_exact = (text.split() in map(str.split, own) for text, own in zip(translations, references, strict=True))
+    scores["exact_match"] = sum(are_exact) / len(references)
     signatures = {"signature": metrics["bleu"].get_signature(), "chrf_signature": metrics["chrf"].get_signature()}
     return scores | {name: str(signature) for name, signature in signatures.items()} | {"rows": len(references)}
 
 
 def score_by_length(
-    sources: list[str], translations: list[str], references: list[str], groups: int
+    sources: list[str], translations: list[str], references: list[list[str]], groups: int
 ) -> list[dict[str, Any]]:
     """In groups of about the same size, or in fewer if many sources have the same number of words."""
     lengths, found = np.array([len(source.split()) for source in sources]), []

@@ -12,11 +12,12 @@ from kzoo.training.cluster import is_chief
 from recipes.cli import console
 from recipes.cli.command import Options
 from recipes.jobs.parallel_text import BATCH_TOKENS, translation_material
-from recipes.jobs.pictures import captioning_material, take_preset_for_images
-from recipes.jobs.scoring import pair_batches, score_tokens, score_translations
+from recipes.jobs.pictures import captioning_material, own_sizes, take_preset_for_images
+from recipes.jobs.scoring import pair_batches, score_tokens, score_translations, sources_and_references
 from recipes.runs import folder, setup, training
 from recipes.runs.budget import Budget
-from recipes.runs.origin import generators, origin_of, require_fit
+from recipes.runs.memory import require_room
+from recipes.runs.origin import generators, origin_of
 from recipes.runs.validation import Validation
 
 log = logging.getLogger("kzoo")
@@ -30,11 +31,13 @@ _CAPTION = "On the way, validation translates up to 500 pairs, greedily. The fin
 def run(options: Options) -> None:
     strategy = setup.strategy_for(options)
     take_preset_for_images(options, "captioner-tiny")
-    origin = origin_of(options, generators(Seq2Seq, "transformer-tiny", prefix_space=True))
+    origin = origin_of(
+        options, generators(Seq2Seq, "transformer-tiny", prefix_space=True), **own_sizes(options, "caption")
+    )
     if not options.prepare_only:
         rows = options.batch_size and setup.batch_size(options, origin.seq_len, strategy)
         folder.check_early(options)
-        require_fit(origin, options, rows or (options.batch_tokens or BATCH_TOKENS) // origin.seq_len, strategy)
+        require_room(origin, options, rows or (options.batch_tokens or BATCH_TOKENS) // origin.seq_len, strategy)
     if options.source_prefix is None:
         options.source_prefix = origin.saved.get("source_prefix", "")
     is_text = origin.config.reads == "text"
@@ -102,13 +105,13 @@ def _keep_the_best(
 
 def _score(model: Any, pairs: list[Pair], options: Options, **decoding: Any) -> tuple[dict[str, Any], list[str]]:
     """The scores, and a few of the translations."""
-    sources, references = map(list, zip(*pairs, strict=True))
+    sources, references = sources_and_references(pairs)
     translations = model.generate(sources, **decoding)
     rows = 32 * model.distribute_strategy.num_replicas_in_sync
     scores = score_tokens(model, pair_batches(model, pairs, rows, bool(options.tpu)))
     examples = [
         "  source:    {}\n  model:     {}\n  reference: {}".format(*map(_one_line, texts))
-        for texts in zip(sources[:3], translations, references, strict=False)
+        for texts in zip(sources[:3], translations, (own[0] for own in references), strict=False)
     ]
     return scores | score_translations(translations, references), examples
 

@@ -11,7 +11,8 @@ import kzoo
 from kzoo import InputError
 from kzoo.data.batching import by_length
 from kzoo.data.windows import classifier_inputs
-from kzoo.io import Corpus, read_inputs, split_sources
+from kzoo.io import Corpus, read_inputs
+from kzoo.io.sources import split_sources
 from kzoo.tasks.task import DEFAULT_SEQ_LEN
 from recipes.cli.command import Options
 from recipes.jobs.labelled import columns_of

@@ -1,9 +1,7 @@
 """Where a training job's model and tokenizer come from."""
 
 import dataclasses
-import json
 import logging
-import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,30 +10,23 @@ import tensorflow as tf
 
 import kzoo
 from kzoo import InputError
-from kzoo.data.cache import default_cache_dir
 from kzoo.formats.embeddings import width_of
 from kzoo.formats.huggingface.repository import is_hub_name
 from kzoo.formats.loading import load_tokenizer, open_model
 from kzoo.formats.stored import Stored
 from kzoo.io import ReadOptions
-from kzoo.io.writing import make_folder, read_file, write_files
 from kzoo.models.backbone import BackboneConfig
-from kzoo.models.config import require_memory
 from kzoo.models.presets import architecture_of, from_config, preset_names
 from kzoo.tasks import Task
 from kzoo.tasks.new_words import Words, most_useful_words, with_words
 from kzoo.tasks.task import DEFAULT_SEQ_LEN
-from kzoo.tokenizers import ByteLevelBPE, Characters, SentencePiece, Tokenizer, WordPiece
-from kzoo.training.cluster import worker_count
+from kzoo.tokenizers import Tokenizer, WordPiece
 from kzoo.training.weights import named_weights
 from recipes.cli.command import Options
-from recipes.runs.setup import at_most_one, digest, read_options
+from recipes.runs.setup import at_most_one, ignore, ignore_text_flags, read_options, settings_of, typed_flags
 
 log = logging.getLogger("kzoo")
 
-_LEARNERS: dict[str, Any] = {
-    kind.kind: kind for kind in (WordPiece, ByteLevelBPE, SentencePiece, Characters, kzoo.tokenizers.Words)
-}
 _WHY_NOT = {
     ("linformer-mini", "causal_lm"): ", since a low-rank projection cannot be causal",
     ("vit-tiny", "seq2seq"): "; captioner-tiny has its patches before a decoder",
@@ -129,14 +120,8 @@ def origin_of(options: Options, family: Family, least_dropout: float = 0.0, **de
 
     `defaults` are config fields that the flags override.
     """
-    overrides = dict(defaults)
-    for setting in options.set:
-        key, equals, value = setting.partition("=")
-        if not equals:
-            raise InputError(f"--set takes key=value, as in --set=layers=6, not {setting!r}.")
-        overrides[key.strip()] = value.strip()
-    origin = (_saved_origin if getattr(options, "model", None) else _new_origin)(options, family, overrides)
-    given = {setting.partition("=")[0].strip() for setting in options.set}
+    given = settings_of(options)
+    origin = (_saved_origin if getattr(options, "model", None) else _new_origin)(options, family, defaults | given)
     if options.dropout is not None:
         rates = [name for name in vars(origin.config) if name.endswith("dropout") and name not in given]
         origin.config = origin.config.replace(**dict.fromkeys(rates, options.dropout))
@@ -152,9 +137,9 @@ def origin_of(options: Options, family: Family, least_dropout: float = 0.0, **de
 
 
 def _take_defaults(options: Options, origin: Origin) -> None:
-    typed = {flag.lstrip("-").partition("=")[0] for flag in options.typed}
+    typed = typed_flags(options)
     sizes = {"batch_size", "batch_tokens"}
-    typed |= sizes if typed & sizes else set()
+    typed = typed | sizes if any(getattr(options, name, None) for name in sizes) else typed - sizes
     defaults = origin.config.training_defaults()
     origin.epochs = defaults.pop("epochs", None)
     if origin.stored:
@@ -169,6 +154,7 @@ def _saved_origin(options: Options, family: Family, overrides: dict[str, Any]) -
         at_most_one(options, "model", name)
     path, stored = options.model, open_model(options.model)
     config, tokenizer = stored.config, stored.tokenizer
+    ignore_text_flags(options, config)
     if not issubclass(architecture_of(config), family.task.backbone_kind) or config.reads not in family.reads:
         raise InputError(f"{path} is a {architecture_of(config).__name__} model, which {options.recipe} cannot train.")
     if tokenizer is None and config.vocab_size:
@@ -186,16 +172,13 @@ def _new_origin(options: Options, family: Family, overrides: dict[str, Any]) -> 
     if preset not in presets:
         why = _WHY_NOT.get((preset, family.task.kind), "")
         raise InputError(f"There is no preset {preset!r} for {options.recipe}{why}. Choose from {', '.join(presets)}.")
+    ignore_text_flags(options, kzoo.models.preset_config(preset))
     tokenizer = None
-    for name in (
-        () if kzoo.models.preset_config(preset).vocab_size else ("tokenizer", "vocab_size", "embeddings", "seq_len")
-    ):
-        if getattr(options, name):
-            raise InputError(f"--{name} is for text, and {preset} reads pictures.")
     if options.tokenizer not in (None, *family.tokenizers):
         at_most_one(options, "tokenizer", "vocab_size")
         is_name = "/" in options.tokenizer and is_hub_name(options.tokenizer)  # a bare word is a misspelled kind
         if tf.io.gfile.isdir(options.tokenizer) or is_name:
+            ignore(options, ["cased"], "is for a new vocabulary or a vocab.txt")
             tokenizer = load_tokenizer(options.tokenizer)
         elif "wordpiece" in family.tokenizers and tf.io.gfile.exists(options.tokenizer):
             tokenizer = WordPiece.from_file(options.tokenizer, **family.tokenizers["wordpiece"])
@@ -214,38 +197,3 @@ def _new_origin(options: Options, family: Family, overrides: dict[str, Any]) -> 
         if hasattr(config, "embedding_width") and "embedding_width" not in overrides:
             origin.config = config.replace(embedding_width=width)
     return origin
-
-
-def learn_tokenizer(
-    origin: Origin, options: Options, texts: Iterable[str], fingerprint: str | None = None
-) -> Tokenizer:
-    """Gives `origin` a tokenizer if it has none. With the texts' `fingerprint`, the vocabulary is cached."""
-    if origin.tokenizer is not None:
-        return origin.tokenizer
-    kind = options.tokenizer or next(iter(origin.family.tokenizers))
-    size, settings = origin.config.vocab_size, origin.family.tokenizers[kind]
-    folder = options.cache_dir or default_cache_dir()
-    name = f"vocab-{digest([fingerprint, kind, size, settings])[:24]}.json"
-    if fingerprint and tf.io.gfile.exists(os.path.join(folder, name)):
-        tokenizer = _LEARNERS[kind].from_config(json.loads(read_file(os.path.join(folder, name))))
-    else:
-        what = {"characters": "characters", "words": f"up to {size:,} words"}.get(kind, f"{size:,} pieces")
-        log.info("Learning a vocabulary of %s", what)
-        tokenizer = _LEARNERS[kind].train(texts, size, **settings)
-        if fingerprint:
-            make_folder(folder)
-            write_files(folder, {name: json.dumps(tokenizer.get_config()).encode()})
-    origin.tokenizer, origin.config = tokenizer, origin.config.replace(vocab_size=tokenizer.vocab_size)
-    return tokenizer
-
-
-def require_fit(origin: Origin, options: Options, rows: int, strategy: tf.distribute.Strategy) -> None:
-    """A floor on what a step needs: weights, gradients and optimizer state, then the activations of one micro-batch."""
-    config, count = origin.config, origin.config.parameter_count()
-    require_memory(12 * count, f"Training {count:,} parameters", "Choose a smaller --preset, or smaller settings.")
-    if not tf.config.get_visible_devices("GPU") and not options.tpu:
-        needed = (
-            config.row_bytes(origin.seq_len, options.recompute) * rows / options.accumulate / worker_count(strategy)
-        )
-        advice = "Try --accumulate or --recompute, or a smaller --batch_size or --seq_len."
-        require_memory(needed, f"A step of {rows} rows of {origin.seq_len:,} tokens", advice)

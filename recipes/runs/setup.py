@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,23 @@ from kzoo.data.cache import default_cache_dir
 from kzoo.decoding import Options as DecodingOptions
 from kzoo.io import ReadOptions
 from kzoo.io.writing import is_local
+from kzoo.models import BackboneConfig
 from kzoo.training.cluster import is_chief
 from recipes.cli.command import Options
 
 log = logging.getLogger("kzoo")
+
+_FOR_TOKENS = "tokenizer", "vocab_size", "embeddings", "cased", "seq_len"
+_FOR_READING_TEXT = "windows", "pair_column", "batch_tokens", "source_prefix", "turns", "max_ratio", "documents"
+_FOR_TEXT_FILES = (
+    "train_source",
+    "train_target",
+    "valid_source",
+    "valid_target",
+    "reference",
+    "by_length",
+    "prepare_only",
+)
 
 
 def tune_process(options: Options) -> None:
@@ -38,6 +52,34 @@ def require(options: Options, *names: str) -> None:
 def at_most_one(options: Options, *names: str) -> None:
     if len(given := [f"--{name}" for name in names if getattr(options, name, None)]) > 1:
         raise InputError(f"{' and '.join(given)} do not go together. Give one of them.")
+
+
+def typed_flags(options: Options) -> set[str]:
+    return {flag.lstrip("-").partition("=")[0] for flag in options.typed}
+
+
+def ignore(options: Options, names: Iterable[str], why: str) -> None:
+    """Unsets flags that can do nothing here, and says so. `why` follows a flag's name."""
+    for name in sorted(typed_flags(options).intersection(names)):
+        if getattr(options, name, None) is not None:
+            log.warning("Ignoring --%s, which %s.", name, why)
+            setattr(options, name, None)
+
+
+def ignore_text_flags(options: Options, config: BackboneConfig) -> None:
+    if config.reads != "text":
+        names = [*_FOR_READING_TEXT, *([] if config.vocab_size else _FOR_TOKENS)]
+        ignore(options, names, f"is for text, where the model reads {config.reads}")
+        for name in sorted(typed_flags(options).intersection(_FOR_TEXT_FILES)):
+            raise InputError(f"--{name} is for files of text, and the model reads {config.reads}.")
+
+
+def settings_of(options: Options) -> dict[str, str]:
+    """What `--set` gives."""
+    parts = [setting.partition("=") for setting in options.set]
+    for key in (key for key, equals, _ in parts if not equals):
+        raise InputError(f"--set takes key=value, as in --set=layers=6, not {key!r}.")
+    return {key.strip(): value.strip() for key, _, value in parts}
 
 
 def read_options(options: Options) -> ReadOptions:
@@ -67,6 +109,7 @@ def load_for_text(options: Options, *also: str) -> Any:
 def load_model(options: Options) -> Any:
     """The `--model`, with the settings that flags change."""
     model = kzoo.load(options.model)
+    ignore_text_flags(options, model.backbone.config)
     if (options.seq_len or 0) > (most := model.backbone.config.max_length):
         raise InputError(f"--seq_len={options.seq_len} is over the model's max_length, {most}.")
     for name in ("seq_len", "source_prefix", "windows", "can_abstain"):

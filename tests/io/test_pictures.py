@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 import kzoo
-from kzoo.io import read_captions, read_labelled_pictures
+from kzoo.io import ReadOptions, read_captions, read_labelled_pictures
 from kzoo.io.pictures import read_pictures
+from kzoo.io.samples import holds_images
 from tests.toys import encoded
 
 SIZE = 6, 8
@@ -109,7 +110,18 @@ def test_every_form_gives_the_same(forms, source):
 
 
 def test_the_held_out_part_of_a_set(forms):
-    assert read_labelled_pictures(forms / "idx", SIZE, held_out=True).targets == ["0", "1"]
+    assert read_labelled_pictures(forms / "idx", SIZE, part="valid").targets == ["0", "1"]
+    parts = {"train": [0, 1], "val": [1, 0], "test": [1, 2]}
+    np.savez(forms / "three.npz", **{f"{k}_{n}": x for k, y in parts.items() for n, x in (("x", PIXELS[:2]), ("y", y))})
+    for part, expected in zip(("train", "valid", "test"), parts.values(), strict=True):
+        assert read_labelled_pictures(forms / "three.npz", SIZE, part=part).targets == list(map(str, expected))
+
+
+def test_a_named_column_decides(forms):
+    rows = "".join(f"{label}/{at}.PNG,word {at},{'xy'[at % 2]}\n" for at, label in enumerate(LABELS))
+    (table := forms / "classes/about.csv").write_text("file,review,kind\n" + rows)
+    assert read_labelled_pictures(table.parent, SIZE, ReadOptions(label_column="kind")).targets == list("xyxy")
+    assert holds_images(table, ReadOptions()) and not holds_images(table, ReadOptions(text_column="review"))
 
 
 def test_an_unreadable_image_is_skipped_and_reported(forms, caplog):

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from kzoo.errors import InputError
-from kzoo.io import Corpus, ReadOptions, lines, read_examples, split_sources
+from kzoo.io import Corpus, ReadOptions, lines, read_examples
+from kzoo.io.sources import split_sources
 
 
 def test_split_sources(write):

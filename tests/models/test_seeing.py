@@ -54,6 +54,7 @@ def test_pixels_may_come_in_any_usual_form(name):
     close(model(x[..., 0]), model(np.repeat(x[..., :1], 3, -1)))
     found = [list(row["probabilities"].values()) for row in model.infer(x / 255, batch_size=2)]
     close(found, softmax(expected.numpy()))
+    assert len(model.infer(tf.constant(x[0]))) == 1
     weights = model.backbone(x, intermediates=True)["attention_weights.0"]
     close(np.sum(weights, -1), np.ones((3, 2, model.backbone.config.tokens)))
     with pytest.raises(kzoo.InputError, match="resize"):
@@ -111,6 +112,7 @@ def test_what_cannot_work_is_refused(tokenizer):
         (lambda: model.infer([x[0] - 300.0]), "not 0 to 255"),
         (lambda: model.infer([x[0].transpose(2, 0, 1)]), "channels last"),
         (lambda: toys.seer("vivit")[0].infer([toys.encoded(x[0])]), "reads clips"),
+        (lambda: toys.seer("vivit")[0].infer(list(x)), "not a clip"),
         (lambda: toys.seer("vectors")[0].infer([[[1, 2, np.nan]]]), "finite numbers"),
     ]:
         with pytest.raises(kzoo.InputError, match=message):

@@ -38,6 +38,10 @@ def test_seeds_are_summed_up_and_divergence_is_a_result(recipe, monkeypatch):
     monkeypatch.setattr(running.Run, "_trained", trained)
     table = recipe("compare", *SETTINGS, "--", "lm_train", "--steps=1").stdout
     assert f"2.500 ± {statistics.stdev([2, 3]):.3f} (1 of 3 diverged)" in table
+    assert (
+        "other flags (--steps=1 --steps=2)"
+        in recipe("compare", *SETTINGS, "--", "lm_train", "--steps=2", status=2).stderr
+    )
 
 
 def test_a_runs_own_fault_comes_through(recipe):

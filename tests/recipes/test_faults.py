@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from kzoo.io.checkpoints import checkpoint_steps
-from recipes.launch import free_addresses
+from recipes.cli.processes import free_addresses
 from tests.processes import finish, run_recipe, start_recipe, wait_for
 
 KILLS = int(os.environ.get("KZOO_KILLS", "2"))

@@ -25,14 +25,14 @@ def bright_sides(tmp_path):
 
 
 def test_a_folder_of_images_needs_no_preset(recipe, bright_sides):
-    done = recipe("classifier_train", "--train=images", *TINY, "--steps=40", "--valid_every=40", "--output_dir=run")
+    done = recipe("classifier_train", "--train=images", *TINY, "--steps=20", "--seq_len=9", "--output_dir=run")
+    assert "Ignoring --seq_len" in done.stderr
     assert "broken.png (not a whole" in done.stderr and kzoo.load("run").backbone.config.size == (8, 16)
     assert json.loads(recipe("evaluate", "--model=run", "--data=images").stdout)["accuracy"] == 1
     rows = list(map(json.loads, recipe("predict", "--model=run", "--input=images/left").stdout.splitlines()))
     assert [row.get("label") for row in rows] == ["left"] * 40 + [None]
     assert rows[-1] == {"input": "images/left/broken.png", "error": "not a whole PNG, JPEG, GIF or BMP file"}
-    assert "reads images" in recipe("explain", "--model=run", status=2).stderr
-    assert "is for text" in recipe("classifier_train", "--train=images", "--vocab_size=9", status=2).stderr
+    assert "reads images" in recipe("explain", "--model=run", "--text=a", status=2).stderr
 
 
 def test_a_table_of_paths_and_captions(recipe, bright_sides):

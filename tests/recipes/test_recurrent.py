@@ -103,5 +103,5 @@ def test_a_language_model_is_scored_as_it_was_validated(recipe, corpus_file, tmp
 
 
 def test_rouge_by_hand():
-    scores = score_translations(["c a b"], ["A b c d e"])
+    scores = score_translations(["c a b"], [["A b c d e"]])
     assert [scores[name] for name in ("rouge1", "rouge2", "rougeL")] == pytest.approx([75, 100 / 3, 50])

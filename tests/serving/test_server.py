@@ -15,7 +15,7 @@ from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
 import kzoo
 from kzoo.serving.server_files import server_flags
-from recipes.launch import free_addresses
+from recipes.cli.processes import free_addresses
 from tests.processes import wait_for
 
 SERVER = shutil.which("tensorflow_model_server")

@@ -16,6 +16,7 @@ from kzoo.serving.server_ops import foreign_ops
 from kzoo.serving.service import strings
 from kzoo.serving.session import Served
 from tests import toys
+from tests.serving.signatures import assert_promised
 
 FIXTURES = Path(__file__).parent.parent / "fixtures" / "huggingface"
 TEXTS = [*toys.documents(6), "", "the <mask> eats [MASK] é 東", "a cat " * 200]
@@ -110,6 +111,7 @@ def test_a_task_as_shipped(name, tmp_path, checked_by_older_tensorflow):
     exported = kzoo.export(model, tmp_path / "models/a")
     served = Served(str(folder := Path(shutil.move(exported.path, tmp_path / "moved"))))
     assert_keeps_the_rules(served, folder)
+    assert_promised(served, name)
 
     names = ["question", "context"] if model.kind == "span_answerer" else ["text"]
     assert sorted(served.signatures["serving_default"].inputs) == sorted(names)

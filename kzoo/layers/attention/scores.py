@@ -75,13 +75,12 @@ class AdditiveScore(Part):
         return tf.reduce_sum(tf.tanh(x) * ops.cast(self.vector, x.dtype), axis=-1)
 
 
-def score_named(name: str, width: int | None = None, **kwargs: Any) -> Part:
-    """`width` is an additive score's."""
+def score_named(name: str, **kwargs: Any) -> Part:
     makers = {
         "dot": lambda: DotScore(**kwargs),
         "scaled_dot": lambda: DotScore(scaled=True, **kwargs),
         "bilinear": lambda: BilinearScore(**kwargs),
-        "additive": lambda: AdditiveScore(width, **kwargs),
+        "additive": lambda: AdditiveScore(**kwargs),
     }
     if name not in makers:
         raise InputError(f"There is no score {name!r}. Choose from {', '.join(makers)}.")
