@@ -40,7 +40,7 @@ MEMBERS = {
 }
 _SMALL = {"layers": 1, "decoder_layers": 1, "width": 48, "heads": 4, "inner_width": 8, "vocab_size": 8, "max_length": 8}
 _PARTS = """attention=span attention=lsh attention=low_rank positions=learned positions=relative positions=bucketed
-norm=power feed_forward=switch wiring=reversible wiring=universal"""
+positions=convolved norm=power feed_forward=switch wiring=reversible wiring=universal"""
 
 
 class Entry(NamedTuple):

@@ -32,6 +32,7 @@ from kzoo.layers.norms import LayerNorm, RMSNorm
 from kzoo.layers.patches import Patches
 from kzoo.layers.positions import (
     ConcatenatedPositions,
+    ConvolvedPositions,
     LearnedPositions,
     RelativePositions,
     RotaryPositions,
@@ -50,6 +51,7 @@ __all__ = [
     "BiRecurrence",
     "BilinearScore",
     "ConcatenatedPositions",
+    "ConvolvedPositions",
     "CopyMechanism",
     "DecoderBlock",
     "DotProductAttention",

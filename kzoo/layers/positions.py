@@ -1,4 +1,4 @@
-"""Ways to tell a model where its tokens stand. Each takes `positions` [B, T], which default to 0, 1, 2, ..."""
+"""Ways to tell a model where its tokens stand. Most take `positions` [B, T], which default to 0, 1, 2, ..."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from kzoo.errors import InputError
 from kzoo.layers.linear import look_up
 from kzoo.layers.part import Part, Shape, Tensor, register
 from kzoo.layers.starting_weights import normal
-from kzoo.layers.tokens import counting_positions
+from kzoo.layers.tokens import Tokens, are_tokens, counting_positions, document_runs, with_padding
 
 
 def frequencies(width: int, base: float) -> np.ndarray:
@@ -53,6 +53,36 @@ class ConcatenatedPositions(Part):
 
     def call(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
         return ops.concatenate([x, self.waves(ops.zeros((*ops.shape(x)[:2], self.width), x.dtype), positions)], -1)
+
+
+@register
+class ConvolvedPositions(Part):
+    """Adds each token's neighbours within `radius`, with a learned factor for each feature and offset.
+
+    That is a depthwise convolution, which keeps to a document and leaves out padding. It is not causal.
+    """
+
+    def __init__(self, radius: int = 3, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.radius = radius
+        self.supports_masking = True
+
+    def build(self, x_shape: Shape) -> None:
+        self.embeddings = self.add_weight(
+            name="embeddings", shape=(2 * self.radius, x_shape[-1]), initializer=normal(0.3)
+        )
+
+    def call(self, x: Tensor, tokens: Tokens | None = None, mask: Tensor | None = None) -> Tensor:
+        tokens, length, radius = with_padding(tokens, mask), ops.shape(x)[1], self.radius
+        runs = document_runs(tokens)
+        documents = ops.cast(are_tokens(x, tokens), "int32") * (1 if runs is None else runs + 1)  # 0 at padding
+        around, their_documents = ops.pad(x, [[0, 0], [radius] * 2, [0, 0]]), ops.pad(documents, [[0, 0], [radius] * 2])
+        for row, start in enumerate(start for start in range(2 * radius + 1) if start != radius):
+            is_near = ops.equal(their_documents[:, start : start + length], documents)[..., None]
+            x += (
+                around[:, start : start + length] * ops.cast(is_near, x.dtype) * ops.cast(self.embeddings, x.dtype)[row]
+            )
+        return x
 
 
 @register

@@ -57,7 +57,10 @@ class Composed(Backbone):
 
     def embed(self, inputs: dict[str, Tensor], tokens: Tokens, training: bool = False) -> Tensor:
         x = self._vectors(inputs)  # [B, T, D]
-        x = x if self.position_embedding is None else self.position_embedding(x, tokens.get("positions"))
+        if self.config.positions == "convolved":
+            x = self.position_embedding(x, tokens=tokens)  # type: ignore[misc]
+        elif self.position_embedding is not None:
+            x = self.position_embedding(x, tokens.get("positions"))
         return self.embedding_dropout(x, training=training)
 
     def _block_at(self, index: int) -> Any:

@@ -30,8 +30,9 @@ PRESETS = {
     "plain-mini": ComposedEncoderConfig(),
     "longformer-mini": ComposedEncoderConfig(attention="window"),
     "reformer-mini": ComposedEncoderConfig(attention="lsh", wiring="reversible"),
-    "linear-mini": ComposedEncoderConfig(attention="linear"),
-    "linformer-mini": ComposedEncoderConfig(attention="low_rank"),
+    # These two cannot single out a neighbour, so with rotary positions they stay near the unigram loss.
+    "linear-mini": ComposedEncoderConfig(attention="linear", positions="convolved"),
+    "linformer-mini": ComposedEncoderConfig(attention="low_rank", positions="convolved"),
     "universal-mini": ComposedEncoderConfig(wiring="universal"),
 }
 

@@ -21,6 +21,7 @@ _CONFLICTS = [
     ("wiring=reversible", ["feed_forward=switch", "attention=span", "attention=xl", "norm=power"], _NOT_REPLAYED),
     ("wiring=reversible", ["norm_first=false"], "puts a norm after the residual, where it cannot be undone"),
     ("a causal model", ["attention=low_rank"], "mixes later tokens into every key"),
+    ("a causal model", ["positions=convolved"], "adds later tokens to each"),
     ("an encoder", ["attention=xl"], "reads segment after segment, so it must be causal"),
 ]
 
@@ -38,7 +39,9 @@ class PartsConfig(BlocksConfig):
     norm_epsilon: float = 1e-5
 
     attention: Literal["full", "window", "span", "lsh", "linear", "low_rank", "xl"] = "full"
-    positions: Literal["rotary", "learned", "sinusoidal", "concatenated", "relative", "bucketed", "none"] = "rotary"
+    positions: Literal[
+        "rotary", "learned", "sinusoidal", "concatenated", "convolved", "relative", "bucketed", "none"
+    ] = "rotary"
     norm: Literal["layer", "rms", "ada", "power"] = "layer"
     norm_first: bool = True
     feed_forward: Literal["gated", "plain", "switch"] = "gated"
@@ -108,7 +111,9 @@ class PartsConfig(BlocksConfig):
         matrices = {"gated": 3, "plain": 2, "switch": 3 * self.experts}[self.feed_forward]
         feed_forward = matrices * d * self.inner_width + d * self.experts * (self.feed_forward == "switch")
         block = attention + feed_forward + 2 * norm
-        positions = {"learned": self.max_length * d, "bucketed": 32 * self.heads}.get(self.positions, 0)
+        positions = {"learned": self.max_length * d, "bucketed": 32 * self.heads, "convolved": 6 * d}.get(
+            self.positions, 0
+        )
         blocks = block + d + 1 if self.wiring == "universal" else self.layers * block
         return positions + blocks + norm * (self.norm_first or self.wiring == "universal")
 
@@ -123,6 +128,7 @@ def make_position_embedding(config: PartsConfig) -> keras.layers.Layer | None:
     makers = {
         "learned": lambda: layers.LearnedPositions(config.max_length, init_std=0.3),
         "sinusoidal": layers.SinusoidalPositions,
+        "convolved": layers.ConvolvedPositions,
         "concatenated": lambda: layers.ConcatenatedPositions(config.position_width),
     }
     return makers[config.positions]() if config.positions in makers else None

@@ -222,6 +222,12 @@ def test_power_norm_forward_and_backward_over_several_steps():
     close(layer(x), scale * x / np.sqrt(power) + bias)
 
 
+def test_convolved_positions_are_a_depthwise_convolution():
+    layer = randomised(layers.ConvolvedPositions(2), x := normal(1, T, D))
+    kernel = np.insert(layer.embeddings.numpy(), 2, 1, axis=0)
+    close(layer(x)[0], np.transpose([np.correlate(x[0, :, at], kernel[:, at], "same") for at in range(D)]))
+
+
 def test_concatenated_positions_leave_the_tokens_alone():
     x = normal(2, 5, D)
     angles = np.arange(5)[:, None] / 10_000 ** (np.arange(6) // 2 * 2 / 6)

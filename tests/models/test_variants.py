@@ -28,7 +28,7 @@ def made(preset, *parts, **overrides):
     return toys.randomised(backbone, IDS)
 
 
-@pytest.mark.parametrize("part", [part for part in PARTS if part != "attention=xl"])
+@pytest.mark.parametrize("part", [*(part for part in PARTS if part != "attention=xl"), "positions=convolved"])
 def test_in_an_encoder(part):
     backbone = made("plain-mini", part, layers=1 + (part == "wiring=universal"))
     assert backbone.count_params() == backbone.config.parameter_count()
