@@ -9,10 +9,12 @@ import sys
 from pathlib import Path
 
 import keras
+import numpy as np
 import pytest
 
 import kzoo
 from kzoo.models import presets
+from kzoo.serving.session import Served
 from tests import toys
 from tests.processes import ROOT
 
@@ -61,9 +63,12 @@ def test_the_commands_for_models_that_write(workplace):
 
 def test_the_python_example(workplace):
     names = {}
-    exec(shortened(block("python"), "steps_per_epoch=500", "steps_per_epoch=2"), names)
+    example = shortened(block("python"), "steps_per_epoch=500", "steps_per_epoch=2")
+    exec(shortened(example, '"bert-mini"', '"bert-mini", layers=1, width=32, inner_width=32'), names)
     assert names["classifier"].infer("good")[0].keys() == {"label", "score", "probabilities"}
-    assert names["own"].outputs[0].shape == (None, 1)
+    exec(block("python", (ROOT / "docs/training.md").read_text()), names)
+    served = Served("saved_models/own/1")(text=["A fine film.", "A dull plot."], price=[[0.9], [0.4]])
+    np.testing.assert_allclose(served["output"], names["own"].predict(names["inputs"], verbose=0), atol=1e-4)
 
 
 def test_the_example_of_a_new_model(workplace, monkeypatch):

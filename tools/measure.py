@@ -58,7 +58,7 @@ def workers(folder: Path) -> dict[str, Any]:
         os.sched_setaffinity(0, cores[:count])
         command = [sys.executable, "-m", *launcher, *_flags(TRAIN.value, folder, str(count))]
         log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-        speeds.append(float(re.findall(r"([\d,]+) tokens/s", log)[-1].replace(",", "")))  # the mean of up to 30 steps
+        speeds.append(float(re.findall(r"([\d,]+) tokens/s", log)[-1].replace(",", "")))  # the median of up to 30 steps
     return {"ratio": speeds[1] / speeds[0], "tokens_per_second": speeds}
 
 

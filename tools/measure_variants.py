@@ -39,7 +39,6 @@ def forward(preset: str, length: int) -> Callable[[], Any]:
 
 
 def backward(wiring: str, layers: int) -> Callable[[], Any]:
-    """The weights' gradients are summed as they come, so what is left to count is the activations."""
     backbone = kzoo.models.from_preset("reformer-mini", wiring=wiring, layers=layers)
 
     @tf.function(autograph=False)

@@ -12,6 +12,7 @@ from kzoo.data.seeking import no_autograph
 from kzoo.data.windows import check_lengths, classifier_inputs, is_cut, packed_lengths
 from kzoo.errors import InputError, require_positive
 from kzoo.io import Examples, ReadOptions, Source, read_examples
+from kzoo.io.notes import listing
 from kzoo.tokenizers import Tokenizer
 
 log = logging.getLogger("kzoo")
@@ -117,6 +118,7 @@ def _class_weights(examples: Examples, labels: list[str], targets: np.ndarray, c
         by_class = np.array([given.pop(label.casefold(), 1.0) for label in labels])
         if given or not np.all(np.isfinite(by_class) & (by_class >= 0)):
             raise InputError(f"Class weights must be 0 or more, for labels among {labels}, not {dict(class_weights)}.")
+    log.info("Class weights: %s", listing([f"{label} {x:.3g}" for label, x in zip(labels, by_class, strict=True)]))
     if targets.ndim == 1:
         return by_class[targets].astype(np.float32)
     present = targets.sum(axis=1)

@@ -83,7 +83,9 @@ def own_service(
     )
     if pads_fully and not fixed:
         log.warning(
-            "Padding changes this model's answers, so each row is padded to %d tokens, as pack() does.", limits.seq_len
+            "Padding changes this model's answers, so each row is padded to %d tokens, as pack() does. Give the "
+            "backbone a padding_mask, or export with the seq_len that you trained with.",
+            limits.seq_len,
         )
     signature = Signature(lambda **given: call(given, pads_fully), dict.fromkeys(names, TEXT) | passed, example)
     rows = range(len(columns[0]))

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 
 _PLAIN_SECONDS = 20
@@ -49,15 +48,21 @@ def logging_to_stderr() -> Iterator[None]:
 def progress() -> Iterator[Callable[[float, str], None]]:
     """Yields `show(share_done, text)`, which is cheap enough to call on every step."""
     if not sys.stderr.isatty():
-        due = time.monotonic() + _PLAIN_SECONDS
+        latest = said = ""
 
-        def show_line(share: float, text: str) -> None:
-            nonlocal due
-            if time.monotonic() >= due:
-                due = time.monotonic() + _PLAIN_SECONDS
-                say(f"{share:4.0%} {text}")
+        def note(share: float, text: str) -> None:
+            nonlocal latest
+            latest = f"{share:4.0%} {text}"
 
-        yield show_line
+        def say_latest() -> None:
+            """From a thread, so that a long wait, as for the compiler, is not a silent one."""
+            nonlocal said
+            if latest:
+                say(latest + "  (still working)" * (latest == said))
+                said = latest
+
+        with _every(_PLAIN_SECONDS, say_latest):
+            yield note
         return
 
     from rich.console import Console
@@ -74,17 +79,22 @@ def progress() -> Iterator[Callable[[float, str], None]]:
 @contextlib.contextmanager
 def watching(text: str, share_done: Callable[[], float]) -> Iterator[None]:
     """Shows the progress of work that does not report it."""
+    with progress() as show, _every(0.25, lambda: show(share_done(), text)):
+        yield
+
+
+@contextlib.contextmanager
+def _every(seconds: float, action: Callable[[], None]) -> Iterator[None]:
     done = threading.Event()
 
-    def poll(show: Callable[[float, str], None]) -> None:
-        while not done.wait(0.25):
-            show(share_done(), text)
+    def repeat() -> None:
+        while not done.wait(seconds):
+            action()
 
-    with progress() as show:
-        thread = threading.Thread(target=poll, args=(show,), daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

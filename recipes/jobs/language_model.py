@@ -51,7 +51,9 @@ def run(options: Options) -> None:
         training.compile_task(model, options, options.seed)
         baseline = raw_text.unigram_loss(data.facts["token_counts"], held_out.facts["token_counts"])
         budget, validation = raw_text.plan(options, data, held_out, score)
-        training.fit(model, data, options, path, budget, validation, baseline=baseline)
+        training.fit(
+            model, data, options, path, budget, validation, baseline=baseline, ends_on_all=lambda: model.run.is_over
+        )
         scores = validation.last or score_tokens(model, held_out, bytes_per_token)
         results = {"step": model.run.step, **scores, "unigram_loss": baseline}
         report = (

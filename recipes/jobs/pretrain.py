@@ -1,6 +1,7 @@
 """Masked-LM pretraining, from raw text to a model folder."""
 
 import itertools
+import logging
 import shlex
 from collections.abc import Iterable
 from typing import Any
@@ -16,6 +17,8 @@ from recipes.jobs import raw_text
 from recipes.jobs.scoring import score_tokens
 from recipes.runs import folder, training
 from recipes.runs.origin import encoders
+
+log = logging.getLogger("kzoo")
 
 
 def run(options: Options) -> None:
@@ -40,12 +43,15 @@ def run(options: Options) -> None:
         counts = data.facts["token_counts"], held_out.facts["token_counts"]
         baseline = raw_text.unigram_loss(*counts, tokenizer.special_ids)
         budget, validation = raw_text.plan(options, data, held_out, lambda batches: score_tokens(model, batches))
-        caption = (
-            f"Training masks {options.mask_rate or TRAINING_MASK_RATE:.0%} of the tokens and validation "
-            f"{VALIDATION_MASK_RATE:.0%}. More masks are harder to fill."
-        )
-        before = {"starting_loss": score_tokens(model, held_out)["loss"]} if options.model else {}
-        training.fit(model, data, options, path, budget, validation, baseline=baseline, caption=caption)
+        rate, before = options.mask_rate or TRAINING_MASK_RATE, {}
+        caption = f"Training masks {rate:.0%} of the tokens and validation {VALIDATION_MASK_RATE:.0%}. More are harder."
+        caption *= rate != VALIDATION_MASK_RATE
+        caption += " Only training has dropout, which raises its loss." * bool(origin.config.dropout)
+        if options.model:
+            log.info("Scoring the model as it is, on the held-out text")
+            before["starting_loss"] = score_tokens(model, held_out)["loss"]
+        picture = {"baseline": baseline, "caption": caption.strip(), "ends_on_all": lambda: model.run.is_over}
+        training.fit(model, data, options, path, budget, validation, **picture)
         scores = validation.last or score_tokens(model, held_out)
         results = {"step": model.run.step, **scores, **before, "unigram_loss": baseline}
         training.publish(model, options, path, results, _report(results, model, held_out))

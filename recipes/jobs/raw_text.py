@@ -78,11 +78,13 @@ def prepare(options: Options, family: Family, as_stream: bool = False) -> RawTex
 def plan(options: Options, data: tf.data.Dataset, held_out: tf.data.Dataset, score: Any) -> tuple[Budget, Validation]:
     """`score` takes batches: on the way a sample that costs a few percent of the training, and at the end all."""
     budget = Budget(options, data.steps_per_epoch, _DEFAULT_EPOCHS * data.steps_per_epoch, len(held_out) / 3)
-    return budget, Validation(
-        lambda steps_between: score(held_out.take(steps_between // 10 + 1) if steps_between else held_out),
-        budget,
-        lambda steps: options.valid_every or max(10, -(-steps // 10)),
-    )
+
+    def score_some(steps_between: int | None) -> Any:
+        if not steps_between:
+            log.info("Scoring all the held-out text. Any scores so far were of a sample, so they may differ.")
+        return score(held_out.take(steps_between // 10 + 1) if steps_between else held_out)
+
+    return budget, Validation(score_some, budget, lambda steps: options.valid_every or max(10, -(-steps // 10)))
 
 
 def _tokenize(

@@ -23,6 +23,7 @@ from recipes.runs.validation import Validation
 log = logging.getLogger("kzoo")
 
 _DEFAULT_EPOCHS = 10
+_SHORT_STEPS, _SHORT_MINUTES = 200, 3  # such a run does not repay compiling for each shape of batch
 _DECODING = {"beams": 4, "length_penalty": 0.6}
 _PAIRS_ON_THE_WAY = 500
 _CAPTION = "On the way, validation translates up to 500 pairs, greedily. The final scores are for all, as in predict."
@@ -55,7 +56,10 @@ def run(options: Options) -> None:
         model = origin.make_task(lambda x: Seq2Seq(x, pairs.tokenizer, **own), options.seed, keep_head=True)
 
     with folder.claim(options, settings, strategy) as path:
-        training.compile_task(model, options, options.seed)
+        is_short = (options.steps or math.inf) <= _SHORT_STEPS or (options.minutes or math.inf) <= _SHORT_MINUTES
+        training.compile_task(model, options, options.seed, jit_compile=False if is_short and is_text else "auto")
+        if not is_short and (shapes := len(data.facts.get("shapes", ()))) > 1:
+            log.info("The first steps are slow: each of the %d shapes of batch is compiled when it first comes", shapes)
         metric, epoch = options.best_metric, data.steps_per_epoch
         budget = Budget(options, epoch, (origin.epochs or _DEFAULT_EPOCHS) * epoch, len(pairs.valid) / 10)
         sample = pairs.valid[:: math.ceil(len(pairs.valid) / _PAIRS_ON_THE_WAY)]

@@ -2,6 +2,7 @@
 
 import io
 import statistics
+from collections.abc import Callable
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -10,15 +11,28 @@ _TRAINING, _VALIDATION, _BASELINE = "#0072B2", "#D55E00", "#666666"  # safe for 
 _SETTINGS = (_TRAINING, _VALIDATION, "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 
 
-def draw_curves(rows: list[dict[str, float]], metric: str, baseline: float | None = None, caption: str = "") -> bytes:
-    """A PNG of the loss, `metric` and the learning rate, by step."""
+def draw_curves(
+    rows: list[dict[str, float]],
+    metric: str,
+    baseline: float | None = None,
+    caption: str = "",
+    ends_on_all: Callable[[], bool] = bool,
+) -> bytes:
+    """A PNG of the loss, `metric` and the learning rate, by step.
+
+    If `ends_on_all()`, the last validation was of all the text and the others of a sample, so no line joins them.
+    """
     figure = Figure(figsize=(12, 3.8), dpi=110, layout="constrained")
     second = "accuracy" if metric == "loss" and "accuracy" in rows[-1] else metric
     names = list(dict.fromkeys(["loss", second, "learning_rate"]))
     for axes, name in zip(figure.subplots(1, len(names)), names, strict=True):
         for key, label, colour in ((name, "training", _TRAINING), (f"val_{name}", "validation", _VALIDATION)):
-            if points := [(row["step"], row[key]) for row in rows if key in row]:
-                marker = "o" if label == "validation" or len(points) == 1 else ""
+            points = [(row["step"], row[key]) for row in rows if key in row]
+            if points and key != name and ends_on_all():
+                axes.plot(*points.pop(), "*", color=colour, markersize=12, label="validation, all of it")
+                label = "validation, a sample"
+            if points:
+                marker = "o" if key != name or len(points) == 1 else ""
                 axes.plot(*zip(*points, strict=True), color=colour, marker=marker, markersize=4, label=label)
         if name == "loss" and baseline is not None:
             axes.axhline(baseline, color=_BASELINE, linestyle="--", label="unigram baseline")

@@ -9,6 +9,8 @@ from typing import Any
 
 import keras
 
+_SETTLED_STEPS = 12  # before that, most steps may be compiling new shapes of batch
+
 
 class Progress(keras.callbacks.Callback):
     def __init__(self, show: Callable[[float, str], None], tokens_per_step: float, unit: str = "tokens") -> None:
@@ -35,10 +37,9 @@ class Progress(keras.callbacks.Callback):
         run = self.model.run
         self._seconds.append(time.monotonic() - self._started)
         self._recent.append((self._seconds[-1], *run.latest["loss"]))
-        seconds, total, count = map(sum, zip(*self._recent, strict=True))
-        pace = seconds / len(self._recent)
-        left = datetime.timedelta(seconds=round(pace * (run.end - run.step)))
+        seconds, totals, counts = zip(*self._recent, strict=True)
+        pace, loss = statistics.median(seconds), sum(totals) / (sum(counts) or 1)
+        left = f"  {datetime.timedelta(seconds=round(pace * (run.end - run.step)))} left"
         speed = f"{self._tokens_per_step / pace:,.0f} {self._unit}/s"
-        self._show(
-            run.step / run.end, f"step {run.step:,}/{run.end:,}  loss {total / (count or 1):.3f}  {speed}  {left} left"
-        )
+        speed += left * (len(seconds) >= _SETTLED_STEPS)
+        self._show(run.step / run.end, f"step {run.step:,}/{run.end:,}  loss {loss:.3f}  {speed}")

@@ -39,6 +39,8 @@ def learn_tokenizer(
         what = {"characters": "characters", "words": f"up to {size:,} words"}.get(kind, f"{size:,} pieces")
         log.info("Learning a vocabulary of %s", what)
         tokenizer = _LEARNERS[kind].train(texts, size, **settings)
+        if tokenizer.vocab_size < size and kind != "characters":
+            log.info("The text has enough for %s", f"{tokenizer.vocab_size:,}")
         if fingerprint:
             make_folder(folder)
             write_files(folder, {name: json.dumps(tokenizer.get_config()).encode()})

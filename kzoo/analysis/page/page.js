@@ -320,10 +320,12 @@ function showInfluence() {
   makeChoosable(line, choose);
   choose(nearest([...scores.keys()], (at) => -Math.abs(scores[at])));
   byId("influence-tokens").append(line);
+  const isOfOneClass = /^the log-odds of “[^”]*”$/.test(explains);
+  const chance = isOfOneClass ? `, a probability of ${(1 / (1 + Math.exp(-value))).toFixed(3)}` : "";
   const isRough = Math.abs(gap) > 0.1 * Math.abs(value - baseline);
   byId("influence-sum").append(
     ...scale(largest, true),
-    `. The number is ${value.toFixed(2)}, and ${baseline.toFixed(2)} for padding. The scores add up to the difference ` +
+    `. This text gives ${value.toFixed(2)}${chance}, and padding ${baseline.toFixed(2)}. The scores add up to the difference ` +
       `within ${Math.abs(gap).toFixed(2)}` + (isRough ? ", so they are rough: ask for more steps." : "."),
   );
   byId("influence-sum").classList.toggle("notice", isRough);
