@@ -57,7 +57,9 @@ class Entry(NamedTuple):
         signature = inspect.signature(self.value.__init__ if is_layer else self.value)
         own = [x.replace(annotation=x.empty) for x in signature.parameters.values() if x.name != "self"]
         shown = signature.replace(parameters=own, return_annotation=signature.empty)
-        return re.sub(r"<function <?(\w+)>? at \w+>", r"\1", str(shown)).replace(repr(kzoo.io.ReadOptions()), "ReadOptions()")
+        return re.sub(r"<function <?(\w+)>? at \w+>", r"\1", str(shown)).replace(
+            repr(kzoo.io.ReadOptions()), "ReadOptions()"
+        )
 
 
 def entries() -> Iterator[Entry]:

@@ -83,6 +83,12 @@ def watching(text: str, share_done: Callable[[], float]) -> Iterator[None]:
         yield
 
 
+def working(text: str) -> contextlib.AbstractContextManager:
+    """Says `text`, and again now and then, for work that cannot tell how far it is."""
+    logging.getLogger("kzoo").info(text)
+    return _every(_PLAIN_SECONDS, lambda: logging.getLogger("kzoo").info("%s  (still working)", text))
+
+
 @contextlib.contextmanager
 def _every(seconds: float, action: Callable[[], None]) -> Iterator[None]:
     done = threading.Event()

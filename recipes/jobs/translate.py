@@ -75,7 +75,8 @@ def run(options: Options) -> None:
         validation = Validation(score, budget, interval, metric, metric == "loss", options.patience)
         averaging = Averaging(model.backbone.config.averaged_checkpoints)
         checkpoint = training.fit(model, data, options, path, budget, validation, averaging, caption=_CAPTION)
-        results, examples = _keep_the_best(model, checkpoint, averaging, pairs.valid, options)
+        with console.working(f"Translating the {len(pairs.valid):,} validation pairs"):
+            results, examples = _keep_the_best(model, checkpoint, averaging, pairs.valid, options)
         report = (
             f"Validation: BLEU {results['bleu']:.2f}, chrF {results['chrf']:.2f}, ROUGE-L {results['rougeL']:.2f}, "
             f"exact match {results['exact_match']:.3f}, loss {results['loss']:.3f}, "
@@ -92,7 +93,6 @@ def _keep_the_best(
     model: Any, checkpoint: Checkpoint, averaging: Averaging, valid: list[Pair], options: Options
 ) -> tuple[dict[str, Any], list[str]]:
     """Leaves the model with the better of the best checkpoint and the average of the last ones."""
-    log.info("Translating the %s validation pairs", f"{len(valid):,}")
     step = checkpoint.best_step if checkpoint.restore_best() else model.run.step
     weights, (scores, examples) = model.get_weights(), _score(model, valid, options)
     results = {"step": step, "weights": f"the weights of step {step:,}", **scores}

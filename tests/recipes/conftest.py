@@ -7,9 +7,14 @@ from tests.toys import TINY_FLAGS
 
 
 @pytest.fixture
-def recipe(capsys, tmp_path, monkeypatch):
-    """Runs a recipe in this process, from an empty folder."""
+def recipe(capsys, tmp_path, monkeypatch, request):
+    """Runs a recipe in this process, from an empty folder.
+
+    A few steps do not repay XLA, so only tests marked `compiled` use it. So do real processes, and the shared models.
+    """
     monkeypatch.chdir(tmp_path)
+    for task in () if request.node.get_closest_marker("compiled") else ("Task", "Seq2Seq"):
+        monkeypatch.setattr(f"kzoo.tasks.{task}._prefers_xla", lambda *_: False)
 
     def run(name, *arguments, status=0):
         capsys.readouterr()

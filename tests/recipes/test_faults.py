@@ -26,6 +26,7 @@ def content(folder):
     return {name: Path(folder, name).read_bytes() for name in ("model.safetensors", "metrics.jsonl", "results.json")}
 
 
+@pytest.mark.compiled
 def test_a_run_that_is_stopped_in_every_way_ends_bit_for_bit_the_same(recipe, pretraining, tmp_path):
     flags = [*pretraining, "--dropout=0.1", f"--steps={STEPS}", "--valid_every=50"]
     recipe("bert_pretrain", *flags, "--output_dir=alone")

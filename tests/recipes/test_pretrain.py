@@ -35,6 +35,7 @@ def test_a_run_learns_and_leaves_a_whole_folder(pretrained):
     assert kzoo.load(pretrained).infer("the dog eats [MASK] .")[0]["masks"][0][0]["token"] == "bones"
 
 
+@pytest.mark.compiled
 def test_the_flag_file_repeats_a_run_bit_for_bit(recipe, pretrained):
     done = recipe("bert_pretrain", f"--flagfile={pretrained}/flags.txt", "--output_dir=again")
     assert Path("again/model.safetensors").read_bytes() == (pretrained / "model.safetensors").read_bytes()
@@ -44,6 +45,7 @@ def test_the_flag_file_repeats_a_run_bit_for_bit(recipe, pretrained):
         assert words in done.stderr
 
 
+@pytest.mark.compiled
 def test_the_budget_may_grow_on_other_devices(recipe, pretrained):
     shutil.copytree(pretrained, "run")
     flags = ["--flagfile=run/flags.txt", "--output_dir=run"]

@@ -1,8 +1,11 @@
-"""The README's commands and examples, run as written but for their length."""
+"""The docs' commands and examples, run as written but for their length."""
 
+import gzip
+import io
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,6 +13,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import openpyxl
 import pytest
 
 import kzoo
@@ -19,6 +23,7 @@ from tests import toys
 from tests.processes import ROOT
 
 README = (ROOT / "README.md").read_text()
+BRIEFLY = " ".join(["--steps=2", *toys.TINY_FLAGS])
 
 
 def block(language, text=README):
@@ -39,26 +44,46 @@ def workplace(corpus_file, tmp_path, monkeypatch):
         Path(name).write_text("text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in toys.reviews(30, seed)))
 
 
-def run_briefly(script, *budgets):
-    for budget in budgets:
-        script = shortened(script, budget, f"--steps=2 {' '.join(toys.TINY_FLAGS)}")
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    done = subprocess.run(["bash", "-ec", script], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.splitlines()
+@pytest.fixture
+def run_briefly(recipe, workplace, monkeypatch):
+    def run(script, **replacements):
+        lines = []
+        for long, short in replacements.items():
+            script = shortened(script, long, short)
+        for command in script.replace("\\\n", " ").splitlines():
+            before, _, after = command.partition("python -m recipes.")
+            typed = "".join(shlex.split(before)[1:-1]).encode()
+            monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(typed))))
+            lines += recipe(*shlex.split(after)).stdout.splitlines()
+        return lines
+
+    return run
 
 
-def test_the_commands(workplace):
-    scores, answer = map(json.loads, run_briefly(block("bash"), "--minutes=30")[-2:])
+def test_the_commands(run_briefly):
+    script = block("bash").replace("--output_dir=runs/sentiment", "--output_dir=runs/sentiment --steps=2")
+    scores, answer = map(json.loads, run_briefly(script, **{"--minutes=30": BRIEFLY})[-2:])
     assert scores["rows"] == 30 and answer["label"] in ("neg", "pos")
 
 
-def test_the_commands_for_models_that_write(workplace):
+def test_the_commands_for_models_that_write(run_briefly):
     shutil.copy("corpus/a.txt", "book.txt")
     for name, seed in (("train.en", 0), ("train.de", 1)):
         Path(name).write_text("".join(f"{text}\n" for text, _ in toys.reviews(30, seed)))
-    lines = run_briefly(block("sh"), "--minutes=30", "--epochs=15")
+    lines = run_briefly(block("sh"), **dict.fromkeys(["--minutes=30", "--epochs=15"], BRIEFLY))
     assert "bits per byte" in "".join(lines) and json.loads(lines[-1]).keys() == {"text", "score"}
+
+
+def test_the_tutorial(run_briefly):
+    Path("reviews.txt.gz").write_bytes(gzip.compress(Path("corpus/a.txt").read_bytes()))
+    book = openpyxl.Workbook()
+    for row in [("Our reviews",), (), ("Review", "Verdict"), *toys.reviews(30)]:
+        book.active.append(row)
+    book.save("labelled.xlsx")
+    script = "".join(re.findall(r"(?s)```bash\n(.*?)```", (ROOT / "docs/tutorial.md").read_text()))
+    changes = {"google/bert_uncased_L-2_H-128_A-2": str(ROOT / "tests/fixtures/huggingface/bert")}
+    lines = run_briefly(script, **changes, **{"--minutes=3": "--steps=2", "--seq_len=256": "--seq_len=256 --steps=2"})
+    assert Path("report.html").exists() and any(line.startswith("Version 1 is in") for line in lines)
 
 
 def test_the_python_example(workplace):
