@@ -14,7 +14,8 @@ from kzoo.errors import InputError
 Tensor = Any
 register = keras.saving.register_keras_serializable(package="kzoo")
 
-_UNDECAYED = ["bias$", "scale$", "gamma$", "beta$"]
+# Keras 3.15 looks at TensorFlow's name for a weight, such as "bias:0".
+_UNDECAYED = [r"(bias|scale|gamma|beta)(/replica_\d+)?(:\d+)?$"]
 
 
 @register

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import math
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +19,7 @@ from recipes.runs.folder import CURVES, METRICS, TENSORBOARD
 
 Row = dict[str, float]
 
-_STEPS_PER_ROW = 10
+_STEPS_PER_ROW, _SECONDS_PER_PICTURE = 10, 10
 
 
 class RunLog(keras.callbacks.Callback):
@@ -25,7 +27,7 @@ class RunLog(keras.callbacks.Callback):
 
     def __init__(self, folder: str, draw: Callable[[list[Row]], bytes]) -> None:
         super().__init__()
-        self._folder, self._draw = folder, draw
+        self._folder, self._draw, self._drawn = folder, draw, -math.inf
         self._pending: dict[str, np.ndarray] = {}
 
     def get_state(self) -> dict[str, Any]:
@@ -66,8 +68,9 @@ class RunLog(keras.callbacks.Callback):
         with os_errors(path := os.path.join(self._folder, METRICS)), tf.io.gfile.GFile(path, "a") as file:
             file.write(json.dumps(row) + "\n")
         self._summarise([row])
-        if validation:
+        if validation and (run.is_over or time.monotonic() > self._drawn + _SECONDS_PER_PICTURE):
             write_files(self._folder, {CURVES: self._draw(self._rows)})
+            self._drawn = time.monotonic()
 
     def on_train_end(self, logs: Any = None) -> None:
         self._writer.close()

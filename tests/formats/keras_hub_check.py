@@ -9,6 +9,7 @@ import tensorflow as tf
 import kzoo
 from kzoo.formats import from_keras_hub, to_keras_hub
 from tests import toys
+from tests.training import test_optimizers
 
 keras.utils.set_random_seed(0)
 IDS, TEXTS = np.array([[2, 7, 9, 11, 3]]), ["The cats eat", "a playing dog eats bones ."]
@@ -43,3 +44,6 @@ for backbone, message in (
 ):
     with pytest.raises(kzoo.InputError, match=message):
         to_keras_hub(backbone)
+
+# This is the one place that runs Keras 3.15, which leaves weights out of the decay by other names.
+test_optimizers.test_ten_steps_follow_the_formula("adamw")
