@@ -21,8 +21,10 @@ from kzoo.models import presets
 from kzoo.serving.session import Served
 from tests import toys
 from tests.processes import ROOT
+from tools import interface
 
 README = (ROOT / "README.md").read_text()
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BRIEFLY = " ".join(["--steps=2", *toys.TINY_FLAGS])
 
 
@@ -149,7 +151,17 @@ def test_the_wheel_runs_the_main_job_with_no_text_given(tmp_path):
     assert "unigram baseline" in done.stdout and "The model is in runs/bert_pretrain" in done.stdout
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda page: page.name)
+def test_every_command_in_the_docs_has_real_flags_and_presets():
+    known = {recipe: {"flagfile", "help", *(flag.name for flag in own)} for recipe, own in interface.flags().items()}
+    text = "".join(page.read_text() for page in PAGES).replace("\\\n", " ")
+    commands = re.findall(r"(?:-m recipes\.| -- )(\w+)((?:(?! -- )[^`\n])*)", re.sub(r"--setting='.*?'", "", text))
+    assert len(commands) > 50
+    for recipe, arguments in commands:
+        assert set(re.findall(r" --(\w+)", arguments)) <= known[recipe], arguments
+    assert set(re.findall(r"--preset=([a-z][\w-]*)", text)) <= {"squared-tiny", *kzoo.models.preset_names()}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"(?s)```.*?```", "", page.read_text())
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
