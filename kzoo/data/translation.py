@@ -1,5 +1,6 @@
 """Batches for a sequence-to-sequence model, from raw parallel text."""
 
+import functools
 import math
 import os
 from collections.abc import Iterable, Sequence
@@ -49,7 +50,7 @@ def translation(
         batch_tokens: the most tokens on a batch's longer side, padding included.
         batch_size: a number of rows, in place of `batch_tokens`.
         training: if true the batches are endless, and `fit` counts one pass as an epoch. If false they are one
-            pass over all the pairs, which are read into memory and cut at `seq_len`.
+            pass over all the pairs, which are read into memory and cut at `seq_len`, as the model cuts them.
         max_ratio: training leaves out a pair whose lengths are this many times off the usual proportion.
             "auto" is 2.5, or None for dialogues, where a reply's length does not follow from what it answers.
         weights: each source's share of the pairs.
@@ -67,14 +68,19 @@ def translation(
     if ratio and not ratio > 1:
         raise InputError(f"max_ratio must be above 1, not {ratio}.")
 
-    def one_pass() -> tf.data.Dataset:
+    def one_pass(keep_end: bool = False) -> tf.data.Dataset:
         if any(isinstance(source, TokenCache) for source in texts):
             raise InputError("Pairs are scored from their text, not from a cache.")
         pairs = (pair for source in texts for pair in source)  # type: ignore[union-attr]
-        return scoring_batches(pairs, tokenizer, seq_len, batch_size or 64, fixed_shapes, source_prefix)
+        return scoring_batches(pairs, tokenizer, seq_len, batch_size or 64, fixed_shapes, source_prefix, keep_end)
+
+    def for_any_model(dataset: tf.data.Dataset) -> tf.data.Dataset:
+        # Only the model knows which end of a long source it reads.
+        dataset.keeping_ends = functools.cache(lambda: one_pass(keep_end=True))
+        return dataset
 
     if not training:
-        return one_pass()
+        return for_any_model(one_pass())
     caches = [
         require_tokenizer(x, tokenizer, tokenizer.copy_places)
         if isinstance(x, TokenCache)
@@ -107,7 +113,7 @@ def translation(
         return finish(taking_turns(batches, [stream.per_epoch for stream in streams], step))
 
     steps = math.ceil(sum(stream.per_epoch for stream in streams) - 1e-9)
-    dataset = endless(from_step, steps, one_pass)
+    dataset = for_any_model(endless(from_step, steps, one_pass))
     dataset.facts = {
         "task": "seq2seq",
         "seq_len": seq_len,

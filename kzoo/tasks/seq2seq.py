@@ -102,6 +102,9 @@ class Seq2Seq(Generator):
         """The newest turn matters most, unless a prefix or the places of copies count from the start."""
         return (self.turns or 1) > 1 and not (self.source_prefix or self.backbone.copies)
 
+    def _for_scoring(self, data: Any) -> Any:
+        return super()._for_scoring(data.keeping_ends() if self.keeps_end and hasattr(data, "keeping_ends") else data)
+
     def read(self, text: Tensor) -> tf.RaggedTensor:
         tokenizer: Any = self.tokenizer
         if self.backbone.config.reads == "images":

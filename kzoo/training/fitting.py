@@ -17,7 +17,7 @@ def fitting(model: Any, *args: Any, **kwargs: Any) -> Iterator[feeding.Arguments
     bound = inspect.signature(keras.Model.fit).bind(model, *args, **kwargs)
     bound.apply_defaults()
     arguments = feeding.as_dataset({k: v for k, v in bound.arguments.items() if k != "self"}, model.seed)
-    arguments["validation_data"] = feeding.for_scoring(arguments["validation_data"])
+    arguments["validation_data"] = model._for_scoring(arguments["validation_data"])
     callbacks = _ordered(arguments["callbacks"])
     checkpoint = callbacks[-1] if callbacks and isinstance(callbacks[-1], Checkpoint) else None
 

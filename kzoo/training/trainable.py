@@ -151,10 +151,13 @@ class Trainable(NoSymbolicBuild, keras.Model):
             return super().fit(**arguments)
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return super().evaluate(for_scoring(x), *args, **kwargs)
+        return super().evaluate(self._for_scoring(x), *args, **kwargs)
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().predict(for_scoring(x), *args, **kwargs)
+        return super().predict(self._for_scoring(x), *args, **kwargs)
+
+    def _for_scoring(self, data: Any) -> Any:
+        return for_scoring(data)
 
     def make_train_function(self, force: bool = False) -> None:
         if force or self.train_function is None:

@@ -1,9 +1,12 @@
 """Each recurrent model against its paper's equations. test_generative.py holds their steps to the same numbers."""
 
+import json
+
 import numpy as np
 import pytest
 
 import kzoo
+from kzoo.data.translation import scoring_batches
 from recipes.jobs.scoring import pair_batches
 from tests import formulas as f
 from tests import toys
@@ -166,6 +169,24 @@ def test_a_dialogue_that_is_too_long_keeps_its_newest_turns():
     assert long == pytest.approx(short)
     inputs = next(iter(pair_batches(model, [("c c c\na b\nb", "a")], 1)))[0]
     assert model.tokenizer.decode(inputs["encoder_token_ids"]) == ["a b\nb </s>"]
+
+
+@pytest.mark.parametrize(("preset", "kept"), [("bahdanau", ["a b", "b"]), ("pointer-generator", ["c c c", "a b", "b"])])
+def test_keras_scores_the_part_of_a_dialogue_that_the_model_answers(preset, kept, tmp_path):
+    tokenizer, options = kzoo.tokenizers.Words(list("\nabc")), kzoo.io.ReadOptions(turns=3)
+    (tmp_path / "talks.txt").write_text("a __eou__ b __eou__\n" * 2)
+    turns = [{"role": "user", "content": x} for x in ("c c c", "a b", "b")] + [{"role": "assistant", "content": "a"}]
+    (tmp_path / "long.jsonl").write_text(json.dumps({"messages": turns}))
+    train, valid = (
+        kzoo.data.translation(kzoo.io.ParallelText(tmp_path / name, options=options), tokenizer, seq_len=5, training=x)
+        for name, x in (("talks.txt", True), ("long.jsonl", False))
+    )
+    model = kzoo.tasks.Seq2Seq(toys.backbone(preset, layers=1), tokenizer)
+    model.compile(jit_compile=False)
+    validated = model.fit(train, validation_data=valid, verbose=0).history["val_loss"]
+    expected = scoring_batches([("\n".join(kept), "a")], tokenizer, 5, 1)
+    assert validated == pytest.approx([model.evaluate(expected, verbose=0, return_dict=True)["loss"]])
+    np.testing.assert_array_equal(model.predict(valid, verbose=0), model.predict(expected, verbose=0))
 
 
 def test_a_cpu_with_bfloat16_trains_them_in_float32(monkeypatch):
