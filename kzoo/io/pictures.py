@@ -87,6 +87,13 @@ def is_one_picture(array: np.ndarray, is_clip: bool) -> bool:
     return array.ndim == 2 + is_clip + has_channels
 
 
+def on_one_scale(stack: np.ndarray) -> np.ndarray:
+    """Floats that run to 255, as bytes. Seen alone, a nearly black one of them would seem to run to 1."""
+    if stack.dtype.kind == "f" and stack.size and stack.min() >= -0.5 and pixels.MOST_SHARE < stack.max() < 256:
+        return np.clip(np.rint(stack), 0, 255).astype(np.uint8)
+    return stack
+
+
 def in_frame_order(files: Iterable[File]) -> list[File]:
     """2.png comes before 10.png."""
     return sorted(files, key=lambda file: [int(x) if x.isdecimal() else x for x in re.split(r"(\d+)", file.name)])

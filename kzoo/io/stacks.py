@@ -11,7 +11,7 @@ import numpy as np
 from kzoo.errors import InputError
 from kzoo.io.files import File
 from kzoo.io.notes import Notes, listing
-from kzoo.io.pictures import is_one_picture
+from kzoo.io.pictures import is_one_picture, on_one_scale
 from kzoo.io.sources import list_files
 
 _IDX_NAME, _NUMPY_NAME = re.compile(r"(?i)idx\d(\W?ubyte)?$|\.idx$"), re.compile(r"(?i)\.np[yz]$")
@@ -35,7 +35,7 @@ def stacked_samples(
         files = [*files, *_labels_beside(files[0])]
     arrays = [(file, name, array) for file in files for name, array in _arrays(file, part, notes)]
     labels = [array.reshape(-1) for _, _, array in arrays if _is_column(array)]
-    stacks = [(file, name, array) for file, name, array in arrays if not _is_column(array)]
+    stacks = [(file, name, on_one_scale(array)) for file, name, array in arrays if not _is_column(array)]
     if not stacks or (labels and [len(x) for x in labels] != [len(x) for *_, x in stacks]):
         shapes = listing([f"{name} is {list(array.shape)}" for _, name, array in arrays])
         raise InputError(f"Each array of pictures needs one of labels, with one for each picture, but {shapes}.")

@@ -10,7 +10,7 @@ import tensorflow as tf
 from kzoo.errors import InputError
 from kzoo.io import Picture
 from kzoo.io.notes import Skipped
-from kzoo.io.pictures import is_one_picture, read_pictures
+from kzoo.io.pictures import is_one_picture, on_one_scale, read_pictures
 from kzoo.layers.part import Tensor
 
 
@@ -22,6 +22,7 @@ def columns_for(config: Any, inputs: Any, pairs: Any) -> tuple[list[list[Any]], 
         raise InputError(f"The model reads {config.reads}, and takes no pairs.")
     if config.reads == "vectors":
         return [[_vectors(at, row, config.features) for at, row in enumerate(_as_rows(inputs))]], {}
+    inputs = on_one_scale(np.asarray(inputs)) if isinstance(inputs, np.ndarray) or tf.is_tensor(inputs) else inputs
     rows = [inputs] if is_single(config, inputs) else _as_rows(inputs)
     places = (str(row) if isinstance(row, str | os.PathLike | Picture) else f"Row {at}" for at, row in enumerate(rows))
     pictures, faults, skipped = list(read_pictures(zip(places, rows, strict=True), config.size)), {}, Skipped()

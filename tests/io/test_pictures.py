@@ -4,6 +4,7 @@ import gzip
 import io
 import struct
 import tarfile
+import types
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import kzoo
 from kzoo.io import ReadOptions, read_captions, read_labelled_pictures
 from kzoo.io.pictures import read_pictures
 from kzoo.io.samples import holds_images
+from kzoo.tasks.columns import columns_for
 from tests.toys import encoded
 
 SIZE = 6, 8
@@ -146,6 +148,14 @@ def test_frames_come_in_the_order_of_their_numbers_and_are_picked_evenly(tmp_pat
     assert read_one(folder, (4, *SIZE)).digest == found.texts[1].digest
     with pytest.raises(kzoo.InputError, match="--preset=vivit-tiny"):
         read_labelled_pictures(tmp_path, SIZE)
+
+
+def test_a_nearly_black_picture_takes_the_scale_of_its_array(tmp_path):
+    pixels = PIXELS // np.uint8([1, 128, 1, 1])[:, None, None]
+    np.savez(tmp_path / "floats.npz", x=pixels.astype("float32"), y=LABELS)
+    in_file = [picture.pixels for picture in read_labelled_pictures(tmp_path / "floats.npz", SIZE).texts]
+    (given,), _ = columns_for(types.SimpleNamespace(reads="images", size=SIZE), pixels.astype("float32"), None)
+    np.testing.assert_array_equal(np.array([in_file, given])[..., 0], [pixels, pixels])
 
 
 def test_faulty_arrays_are_refused(forms):
