@@ -23,7 +23,6 @@ def main(argv: Sequence[str]) -> int:
         *flags.corpus(),
         *flags.reading(),
         *flags.parallel_columns(),
-        flags.turns(),
         *flags.decoding(),
     ]
     return command.run("evaluate", command.parse("evaluate", __doc__, definitions, argv))

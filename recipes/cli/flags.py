@@ -54,6 +54,7 @@ def model_settings() -> list[Flag]:
         switch("can_abstain", "Let a SQuAD 2.0 model answer that a context holds no answer."),
         source_prefix(),
         whole("windows", "Read a long text in up to this many windows. By default, the model's."),
+        turns(),
     ]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from kzoo import InputError
-from kzoo.io import ParallelText, read_inputs
+from kzoo.io import ParallelText, ReadOptions, read_inputs
 from kzoo.tasks import Conversation, Embedder, Retriever
 from recipes.cli import console
 from recipes.cli.command import Options
@@ -20,15 +20,11 @@ def run(options: Options) -> None:
     if options.table or options.answers or isinstance(model, Embedder):
         answer, turns = _retrieving(model, options), []
     elif hasattr(model, "generate"):
-        if options.turns and not hasattr(model, "turns"):
-            raise InputError("--turns does not apply to a language model, which reads as many as fit.")
-        if options.turns:
-            model.turns = options.turns
         conversation = Conversation(model, precision=options.precision, **setup.decoding_options(options, model))
         answer, turns = lambda text: console.one_line(conversation.reply(text)), conversation.turns
     else:
         raise InputError(f"A {type(model).__name__} cannot chat. Give a model that writes, or an embedder and --table.")
-    for text in _lines():
+    for text in _lines(ReadOptions() if options.table else setup.read_options(options)):
         if text == _RESET:
             turns.clear()
         elif text:
@@ -56,7 +52,7 @@ def _retrieving(model: Any, options: Options) -> Callable[[str], str]:
     return answer
 
 
-def _lines() -> Iterator[str]:
+def _lines(reading: ReadOptions) -> Iterator[str]:
     def prompt() -> None:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
@@ -64,6 +60,6 @@ def _lines() -> Iterator[str]:
     if sys.stdin.isatty():
         console.say(f"Type, and press Enter. {_RESET} starts afresh, and Ctrl-D ends.")
     prompt()
-    for row in read_inputs(None):
+    for row in read_inputs(None, reading):
         yield row.text
         prompt()

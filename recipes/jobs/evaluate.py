@@ -47,7 +47,7 @@ def _on_rows(model: Any, options: Options) -> dict[str, Any]:
 def _translator(model: Any, options: Options) -> dict[str, Any]:
     setup.at_most_one(options, "source_column", "text_column")
     options.source_column = options.source_column or options.text_column
-    options.turns = model.turns = options.turns or model.turns
+    options.turns = model.turns
     config, reading = model.backbone.config, setup.read_options(options)
     pairs: list[Any] = list(
         ParallelText(options.data, options.reference, reading)

@@ -112,7 +112,7 @@ def load_model(options: Options) -> Any:
     ignore_text_flags(options, model.backbone.config)
     if (options.seq_len or 0) > (most := model.backbone.config.max_length):
         raise InputError(f"--seq_len={options.seq_len} is over the model's max_length, {most}.")
-    for name in ("seq_len", "source_prefix", "windows", "can_abstain"):
+    for name in ("seq_len", "source_prefix", "windows", "can_abstain", "turns"):
         if (value := getattr(options, name, None)) not in (None, False):
             if not hasattr(model, name):
                 raise InputError(f"--{name} does not apply to a {type(model).__name__}.")

@@ -16,8 +16,8 @@ TINY = ["--set=width=32", "--precision=float32", "--valid_every=1000"]
 NARROW = [*TINY, "--set=embedding_width=16", "--dropout=0", "--optimizer=adamw", "--learning_rate=0.02"]
 
 
-def type_in(monkeypatch, text):
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(text.encode()))))
+def type_in(monkeypatch, text, encoding="utf-8"):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(text.encode(encoding)))))
 
 
 def test_a_summariser_copies_names_that_it_never_saw(recipe, tmp_path):
@@ -47,8 +47,9 @@ def talker(tmp_path_factory):
 
 
 def test_chat_keeps_the_turns(talker, recipe, monkeypatch):
-    type_in(monkeypatch, "a cow\n\nfood?\n/reset\na dog\nfood?\n")
-    assert recipe("chat", f"--model={talker}/run").stdout.split() == ["nice", "grass", "nice", "bones"]
+    type_in(monkeypatch, "a cow\n\nfood?\n/reset\na dog\nfood?\n", "utf-16")
+    replies = recipe("chat", f"--model={talker}/run", "--encoding=utf-16").stdout
+    assert replies.split() == ["nice", "grass", "nice", "bones"]
     scores = json.loads(
         recipe("evaluate", f"--model={talker}/run", f"--data={talker}/talks.txt", "--by_length=9").stdout
     )
@@ -58,6 +59,12 @@ def test_chat_keeps_the_turns(talker, recipe, monkeypatch):
         ([5, 5], 20),
     ]
     assert scores["perplexity"] < 1.05 and scores["rows"] == 60
+
+
+def test_predict_answers_as_many_turns_as_it_is_told(talker, recipe, monkeypatch):
+    type_in(monkeypatch, "a dog __eou__ nice __eou__ a cow __eou__ nice __eou__ food ? __eou__\n")
+    answer = json.loads(recipe("predict", f"--model={talker}/run", "--turns=3").stdout)
+    assert answer == pytest.approx(kzoo.load(talker / "run").infer(["a cow\nnice\nfood ?"])[0])
 
 
 def test_a_conversation_drops_its_oldest_turns_to_fit(monkeypatch):
