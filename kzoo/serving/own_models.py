@@ -21,6 +21,11 @@ log = logging.getLogger("kzoo")
 _FROM_TEXT = ("token_ids", "padding_mask", "segment_ids")
 
 
+class _WithoutTokens(Limits):
+    def by_name(self) -> dict[str, int]:
+        return {"max_bytes": self.max_bytes}
+
+
 def own_service(
     model: keras.Model,
     tokenizer: Tokenizer | None,
@@ -37,7 +42,8 @@ def own_service(
     fixed = declared["token_ids"].shape[1] if tokenizer else None
     if fixed and seq_len not in (None, fixed):
         raise InputError(f"The model takes rows of {fixed} tokens, so seq_len cannot be {seq_len}.")
-    limits, names = Limits(fixed or seq_len or DEFAULT_SEQ_LEN), ["text", "text_pair"][: len(columns) * bool(tokenizer)]
+    limits = (Limits if tokenizer else _WithoutTokens)(fixed or seq_len or DEFAULT_SEQ_LEN)
+    names = ["text", "text_pair"][: len(columns) * bool(tokenizer)]
     passed = {
         name: tf.TensorSpec([None, *x.shape[1:]], _sendable(x.dtype))
         for name, x in declared.items()

@@ -97,6 +97,22 @@ def test_a_sequential_model_with_seeds_and_its_own_precision(tokenizer, tmp_path
     np.testing.assert_allclose(outputs["output"], model(tokenizer.pack(["a cat"], seq_len=8)["token_ids"]), atol=1e-5)
 
 
+def test_a_model_of_graphs_is_served_with_its_mask(tmp_path, checked_here):
+    backbone = kzoo.models.from_preset("vectors-tiny", features=3, layers=1, init_std=0.3)
+    model, random = kzoo.tasks.Classifier(backbone, labels=["ring", "chain"]), np.random.default_rng(0)
+    request = {
+        "vectors": random.normal(size=(2, 5, 3)).astype("float32"),
+        "attention_mask": np.asarray(kzoo.layers.graph_mask(random.random((2, 5, 5)) > 0.8)),
+        "padding_mask": np.arange(5) < np.array([[5], [3]]),
+    }
+    graph = {name: keras.Input(x.shape[1:], dtype=x.dtype.name, name=name) for name, x in request.items()}
+    exported = kzoo.export(keras.Model(graph, model(graph)), tmp_path / "graphs")
+    served = Served(str(exported.path))
+    np.testing.assert_allclose(served(**request)["output"], model(request), atol=1e-5)
+    assert not np.allclose(served(**request | {"attention_mask": np.ones((2, 5, 5), bool)})["output"], model(request))
+    assert "seq_len" not in exported.limits
+
+
 @pytest.mark.parametrize(("shape", "name", "message"), [((None,), "x", "free size"), ((2,), "unit-price", "named")])
 def test_inputs_that_the_server_cannot_take_are_refused(shape, name, message, tmp_path):
     x = keras.Input(shape, name=name)
