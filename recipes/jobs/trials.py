@@ -18,7 +18,7 @@ from recipes.cli.command import Options
 from recipes.jobs.labelled import columns_of
 from recipes.jobs.parallel_text import open_parallel
 from recipes.jobs.rows import read_rows
-from recipes.jobs.scoring import pair_batches, score_rows, score_tokens, score_translations
+from recipes.jobs.scoring import pair_batches, score_rows, score_tokens, score_translations, sources_and_references
 from recipes.runs import setup
 
 _ROWS, _TIMED_ROWS = 32, 128
@@ -68,7 +68,7 @@ def _on_pairs(model: Any, options: Options) -> Trial:
     if not (train and valid):
         raise InputError("Give --train and --valid, or their _source and _target flags. See --help.")
     pairs, tokenizer, prefix = list(valid[0]), model.tokenizer, model.source_prefix
-    sources, references = map(list, zip(*pairs, strict=True))
+    sources, references = sources_and_references(pairs)
     settings = {name: getattr(options, name) for name in ("batch_size", "seed", "cache_dir")}
     batches = kzoo.data.translation(train, tokenizer, seq_len=model.seq_len, source_prefix=prefix, **settings)
     scored = pair_batches(model, pairs, _ROWS)

@@ -19,6 +19,12 @@ def classifier(tokenizer, tmp_path):
     return "--model=model"
 
 
+def assert_as_evaluated(scores, recipe, *flags):
+    expected = json.loads(recipe("evaluate", *flags, "--precision=float32").stdout)
+    numbers = {name: value for name, value in scores.items() if isinstance(value, float)}
+    assert len(numbers) > 1 and numbers == pytest.approx({name: expected[name] for name in numbers}, rel=1e-4)
+
+
 def test_explain(recipe, classifier, table_file):
     flags = [f"--data={table_file}", "--rows=6", "--text=" + "good " * 20, "--max_tokens=9", "--arrays=a.npz"]
     done = recipe("explain", classifier, *flags)
@@ -44,6 +50,7 @@ def test_a_pruned_classifier_learns_resumes_and_exports(recipe, classifier, tabl
     assert results["accuracy"] > 0.95 > results["before"]["accuracy"] and Path("small/pruning.png").exists()
     assert list(ranking["scores_by_heads_kept"]) == ["8", "6", "5", "3", "2"]
     assert set(kzoo.load("small").backbone.config.removed_heads.split()) == set(ranking["order"][:3])
+    assert_as_evaluated(results["before"], recipe, classifier, f"--data={table_file}")
     again = recipe("prune", *flags, "--steps=60")
     assert (
         "Ranking" not in again.stderr and json.loads(Path("small/results.json").read_text())["loss"] == results["loss"]
@@ -69,3 +76,8 @@ def test_pruning_other_kinds(recipe, tokenizer, monkeypatch, name, metric, more)
     assert f"Validation {metric}" in recipe("prune", "--model=model", *files, *QUICK, *more, "--batch_size=4").stdout
     small = kzoo.load("small")
     assert small.count_params() < model.count_params() and small.settings() == model.settings()
+    before = json.loads(Path("small/results.json").read_text())["before"]
+    if name == "embedder":
+        assert before["cosine"] == pytest.approx(1)
+    else:
+        assert_as_evaluated(before, recipe, "--model=model", "--data=a.txt", *["--reference=a.txt"] * (name == "t5"))
