@@ -11,7 +11,7 @@ from pathlib import Path
 import keras
 
 import kzoo
-from kzoo.io.folder import FORMAT_VERSION
+from kzoo.io.storage.folder import FORMAT_VERSION
 
 ROWS = [("a good film", "pos"), ("a bad film", "neg"), ("good , good", "pos"), ("bad plot", "neg")]
 TEXTS = ["A good plot.", "", "bad é"]

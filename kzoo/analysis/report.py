@@ -16,7 +16,7 @@ from kzoo.analysis.page import render
 from kzoo.analysis.reading import intermediates, read, require_text_model
 from kzoo.analysis.survey import Survey
 from kzoo.analysis.views import View, views_of
-from kzoo.io.writing import write_file
+from kzoo.io.storage.writing import write_file
 from kzoo.tasks import Task
 
 MAX_TOKENS, PROBES = 128, 2

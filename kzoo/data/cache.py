@@ -22,7 +22,7 @@ import tensorflow as tf
 
 from kzoo.errors import InputError
 from kzoo.io import Corpus
-from kzoo.io.writing import is_local, make_folder, read_file, staged_folder, write_files
+from kzoo.io.storage.writing import is_local, make_folder, read_file, staged_folder, write_files
 from kzoo.tokenizers import Tokenizer
 
 log = logging.getLogger("kzoo")

@@ -12,8 +12,8 @@ from kzoo.formats import native
 from kzoo.formats.huggingface import reading
 from kzoo.formats.huggingface.repository import GOOGLE_CONFIG, Repository, from_hub, is_hub_name
 from kzoo.formats.stored import Stored
-from kzoo.io.folder import CONFIG, has_config
-from kzoo.io.writing import read_file
+from kzoo.io.storage.folder import CONFIG, has_config
+from kzoo.io.storage.writing import read_file
 from kzoo.tasks import Task
 from kzoo.tokenizers import Tokenizer
 

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from kzoo.errors import InputError
 from kzoo.formats.stored import Stored, unbuildable
-from kzoo.io.checkpoints import OPTIMIZER, newest_checkpoint
-from kzoo.io.folder import CONFIG, WEIGHTS, Folder, has_config, read_config, read_folder, write_folder
+from kzoo.io.storage.checkpoints import OPTIMIZER, newest_checkpoint
+from kzoo.io.storage.folder import CONFIG, WEIGHTS, Folder, has_config, read_config, read_folder, write_folder
 from kzoo.models.presets import ARCHITECTURES
 from kzoo.tasks import Task
 from kzoo.tokenizers import Tokenizer

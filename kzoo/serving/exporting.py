@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from kzoo.errors import InputError, require_seq_len
-from kzoo.io.writing import os_errors
+from kzoo.io.storage.writing import os_errors
 from kzoo.serving import checking, server_files, versions
 from kzoo.serving.arrays import PictureLimits, array_service, feed_for
 from kzoo.serving.encoders import encoder_service

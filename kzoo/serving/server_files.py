@@ -12,7 +12,7 @@ import tensorflow as tf
 from google.protobuf import text_format
 
 from kzoo.errors import InputError
-from kzoo.io.writing import make_folder, os_errors, write_files
+from kzoo.io.storage.writing import make_folder, os_errors, write_files
 from kzoo.serving.service import Arrays, Signature
 
 log = logging.getLogger("kzoo")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kzoo.errors import InputError
-from kzoo.io.writing import PARTIAL, is_local, list_folder, make_folder, sync
+from kzoo.io.storage.writing import PARTIAL, is_local, list_folder, make_folder, sync
 
 
 def base_folder(path: str | os.PathLike) -> Path:

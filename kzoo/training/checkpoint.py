@@ -12,9 +12,9 @@ import keras
 import numpy as np
 
 from kzoo.errors import InputError
-from kzoo.io.checkpoints import CHECKPOINTS, OPTIMIZER, checkpoint_path, checkpoint_steps, newest_checkpoint
-from kzoo.io.folder import WEIGHTS, Folder, read_folder, write_folder
-from kzoo.io.writing import PARTIAL, discard_folder, list_folder, locked, remove, staged_folder
+from kzoo.io.storage.checkpoints import CHECKPOINTS, OPTIMIZER, checkpoint_path, checkpoint_steps, newest_checkpoint
+from kzoo.io.storage.folder import WEIGHTS, Folder, read_folder, write_folder
+from kzoo.io.storage.writing import PARTIAL, discard_folder, list_folder, locked, remove, staged_folder
 from kzoo.training import cluster, snapshots
 from kzoo.training.interrupts import Interrupts, stop_for
 from kzoo.training.precision import PRECISIONS

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.errors import InputError
-from kzoo.io.writing import make_folder, remove, write_files
+from kzoo.io.storage.writing import make_folder, remove, write_files
 
 
 def worker_count(strategy: tf.distribute.Strategy) -> int:

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 
 from kzoo.errors import InputError
-from kzoo.io.checkpoints import OPTIMIZER
-from kzoo.io.folder import WEIGHTS, Folder
+from kzoo.io.storage.checkpoints import OPTIMIZER
+from kzoo.io.storage.folder import WEIGHTS, Folder
 from kzoo.training.averaging import Averaging
 from kzoo.training.weights import get_arrays, named_weights, set_arrays
 

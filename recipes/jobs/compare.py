@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 
 from kzoo import InputError
-from kzoo.io.writing import is_local, list_folder, locked, write_files
+from kzoo.io.storage.writing import is_local, list_folder, locked, write_files
 from recipes.cli.command import Options
 from recipes.cli.processes import share_of
 from recipes.comparing.plan import plan_of

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from kzoo.io.writing import make_folder, write_files
+from kzoo.io.storage.writing import make_folder, write_files
 
 _PACKAGES = ("numpy", "scipy", "sklearn", "matplotlib", "keras", "tensorflow")
 _DOCSTRING = re.compile(r'"""(.*?)"""', re.DOTALL)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import kzoo
 from kzoo import InputError
-from kzoo.io.writing import read_file
+from kzoo.io.storage.writing import read_file
 from kzoo.serving import versions
 from recipes.cli.command import Options
 from recipes.jobs.rows import input_rows

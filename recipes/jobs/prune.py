@@ -13,7 +13,7 @@ import tensorflow as tf
 from kzoo import InputError, analysis
 from kzoo.analysis.reading import require_heads
 from kzoo.formats.loading import open_model
-from kzoo.io.writing import read_file, write_files
+from kzoo.io.storage.writing import read_file, write_files
 from recipes.cli.command import Options
 from recipes.jobs.trials import Trial, trial_for
 from recipes.runs import folder, setup, training

@@ -12,9 +12,9 @@ from typing import Any
 import tensorflow as tf
 
 from kzoo import InputError
-from kzoo.io.checkpoints import CHECKPOINTS, checkpoint_steps
-from kzoo.io.folder import CONFIG, WEIGHTS, has_config
-from kzoo.io.writing import LOCK, PARTIAL, list_folder, locked, make_folder, read_file, remove, write_files
+from kzoo.io.storage.checkpoints import CHECKPOINTS, checkpoint_steps
+from kzoo.io.storage.folder import CONFIG, WEIGHTS, has_config
+from kzoo.io.storage.writing import LOCK, PARTIAL, list_folder, locked, make_folder, read_file, remove, write_files
 from kzoo.tokenizers import Tokenizer
 from kzoo.training import cluster
 from recipes.cli.command import Options

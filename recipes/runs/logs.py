@@ -12,8 +12,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kzoo.io.folder import CONFIG
-from kzoo.io.writing import make_folder, os_errors, read_file, remove, write_files
+from kzoo.io.storage.folder import CONFIG
+from kzoo.io.storage.writing import make_folder, os_errors, read_file, remove, write_files
 from kzoo.training.run import add_terms, means
 from recipes.runs.folder import CURVES, METRICS, TENSORBOARD
 

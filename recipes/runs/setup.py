@@ -15,7 +15,7 @@ from kzoo import InputError
 from kzoo.data.cache import default_cache_dir
 from kzoo.decoding import Options as DecodingOptions
 from kzoo.io import ReadOptions
-from kzoo.io.writing import is_local
+from kzoo.io.storage.writing import is_local
 from kzoo.models import BackboneConfig
 from kzoo.training.cluster import is_chief
 from recipes.cli.command import Options

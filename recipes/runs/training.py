@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import kzoo
 from kzoo.formats.native import write_model
-from kzoo.io.writing import write_files
+from kzoo.io.storage.writing import write_files
 from kzoo.tasks import Task
 from kzoo.training import Checkpoint
 from kzoo.training.cluster import is_chief

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import kzoo
 from kzoo.data.cache import default_cache_dir
-from kzoo.io.writing import make_folder, read_file, write_files
+from kzoo.io.storage.writing import make_folder, read_file, write_files
 from kzoo.tokenizers import ByteLevelBPE, Characters, SentencePiece, Tokenizer, WordPiece
 from recipes.cli.command import Options
 from recipes.runs.origin import Origin

@@ -14,7 +14,7 @@ from safetensors import safe_open
 
 import kzoo
 from kzoo.data.translation import scoring_batches
-from kzoo.io.arrays import open_safetensors
+from kzoo.io.storage.arrays import open_safetensors
 from tests import toys
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"

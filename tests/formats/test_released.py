@@ -7,7 +7,7 @@ import keras
 import pytest
 
 import kzoo
-from kzoo.io.folder import FORMAT_VERSION
+from kzoo.io.storage.folder import FORMAT_VERSION
 from kzoo.serving.checking import require_same
 from tests.processes import ROOT
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from kzoo.io.checkpoints import checkpoint_steps
+from kzoo.io.storage.checkpoints import checkpoint_steps
 from recipes.cli.processes import free_addresses
 from tests.processes import finish, run_recipe, start_recipe, wait_for
 

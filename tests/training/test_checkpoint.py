@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import kzoo
-from kzoo.io.checkpoints import checkpoint_steps
+from kzoo.io.storage.checkpoints import checkpoint_steps
 from kzoo.training import Checkpoint, Trainable, make_strategy
 from tests import toys
 

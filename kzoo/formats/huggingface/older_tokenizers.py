@@ -7,7 +7,7 @@ from typing import Any
 
 from kzoo.formats.huggingface.family import Settings, require, unsupported
 from kzoo.formats.huggingface.repository import Repository
-from kzoo.io.folder import CONFIG
+from kzoo.io.storage.folder import CONFIG
 from kzoo.tokenizers.byte_level_bpe import parse_merges
 from kzoo.tokenizers.text_ops import parse_model
 from kzoo.tokenizers.wordpiece import parse_vocabulary

@@ -16,8 +16,8 @@ from kzoo.formats.huggingface.vision import PREPROCESSOR
 from kzoo.formats.huggingface.weight_files import fingerprint_of, open_weights
 from kzoo.formats.huggingface.weights import plain_names, read_weights
 from kzoo.formats.stored import Stored
-from kzoo.io.arrays import StoredArray
-from kzoo.io.folder import CONFIG
+from kzoo.io.storage.arrays import StoredArray
+from kzoo.io.storage.folder import CONFIG
 from kzoo.tokenizers import Tokenizer
 
 Arrays = dict[str, StoredArray]

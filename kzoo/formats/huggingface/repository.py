@@ -14,8 +14,8 @@ from typing import Any
 import tensorflow as tf
 
 from kzoo.errors import InputError
-from kzoo.io.folder import CONFIG
-from kzoo.io.writing import is_local, list_folder, os_errors, read_file
+from kzoo.io.storage.folder import CONFIG
+from kzoo.io.storage.writing import is_local, list_folder, os_errors, read_file
 
 log = logging.getLogger("kzoo")
 

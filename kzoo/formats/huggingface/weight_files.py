@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from kzoo.errors import InputError
 from kzoo.formats.huggingface.repository import Repository
-from kzoo.io.arrays import StoredArray, open_safetensors
+from kzoo.io.storage.arrays import StoredArray, open_safetensors
 
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 # TensorFlow's names, with dots for slashes, become PyTorch's by each of these in turn.

@@ -11,7 +11,7 @@ import numpy as np
 from kzoo.errors import InputError
 from kzoo.formats.huggingface.family import Family, Place
 from kzoo.formats.stored import Shapes
-from kzoo.io.arrays import StoredArray
+from kzoo.io.storage.arrays import StoredArray
 from kzoo.training.weights import require_fit
 
 log = logging.getLogger("kzoo")

@@ -19,8 +19,8 @@ from kzoo.formats.huggingface.tokenizer_reading import layout_of
 from kzoo.formats.huggingface.tokenizer_writing import write_tokenizer
 from kzoo.formats.huggingface.vision import PREPROCESSOR
 from kzoo.formats.huggingface.weights import write_weights
-from kzoo.io.folder import CONFIG, WEIGHTS
-from kzoo.io.writing import list_folder, make_folder, read_file, staged_folder, write_files
+from kzoo.io.storage.folder import CONFIG, WEIGHTS
+from kzoo.io.storage.writing import list_folder, make_folder, read_file, staged_folder, write_files
 from kzoo.tasks import Task
 from kzoo.tokenizers import MarianPieces, Unigram
 from kzoo.training.cluster import is_chief

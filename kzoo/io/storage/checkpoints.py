@@ -6,8 +6,8 @@ import re
 from collections.abc import Collection
 
 from kzoo.errors import InputError
-from kzoo.io.folder import Folder, NewerFormatError, has_config, read_folder
-from kzoo.io.writing import list_folder
+from kzoo.io.storage.folder import Folder, NewerFormatError, has_config, read_folder
+from kzoo.io.storage.writing import list_folder
 
 log = logging.getLogger("kzoo")
 

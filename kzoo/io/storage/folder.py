@@ -12,8 +12,8 @@ import safetensors.numpy
 import tensorflow as tf
 
 from kzoo.errors import InputError
-from kzoo.io.arrays import open_safetensors
-from kzoo.io.writing import is_local, make_folder, os_errors, read_file, write_files
+from kzoo.io.storage.arrays import open_safetensors
+from kzoo.io.storage.writing import is_local, make_folder, os_errors, read_file, write_files
 
 FORMAT_VERSION = 1
 CONFIG = "config.json"

@@ -1,0 +1,1 @@
+"""How kzoo stores things: safe writes, the model folder and checkpoints."""
