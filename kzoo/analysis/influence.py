@@ -18,7 +18,7 @@ from kzoo.analysis.reading import (
     with_embeddings,
 )
 from kzoo.errors import InputError
-from kzoo.io.tags import OUTSIDE
+from kzoo.io.text.tags import OUTSIDE
 from kzoo.layers.part import Tensor
 from kzoo.tasks import Task
 

@@ -17,8 +17,8 @@ from kzoo.data import cache
 from kzoo.data.cache import ShardWriter, TokenCache, cached, tokenized_rows
 from kzoo.data.chunks import each_shard, find_marks
 from kzoo.errors import InputError
-from kzoo.io.dialogues import Turns
-from kzoo.io.parallel import Pair, ParallelText
+from kzoo.io.text.dialogues import Turns
+from kzoo.io.text.parallel import Pair, ParallelText
 from kzoo.tokenizers import Tokenizer
 
 HELD_OUT_SOURCES = 1000

@@ -11,7 +11,7 @@ from kzoo.data import cache
 from kzoo.data.cache import ShardWriter, TokenCache, cached, tokenized, without_held_out
 from kzoo.errors import InputError
 from kzoo.io import Corpus
-from kzoo.io.corpus import Unfinished
+from kzoo.io.text.corpus import Unfinished
 from kzoo.tokenizers import Tokenizer
 
 

@@ -10,7 +10,7 @@ from kzoo.data.sliding import DEFAULT_WINDOWS, slide_all, window_batches
 from kzoo.data.windows import check_lengths
 from kzoo.errors import InputError, require_positive
 from kzoo.io import ReadOptions, Source, Tagged, read_tagged
-from kzoo.io.tags import inside, meanings
+from kzoo.io.text.tags import inside, meanings
 from kzoo.tokenizers import Tokenizer
 
 _UNSCORED = -1

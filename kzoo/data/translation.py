@@ -18,7 +18,7 @@ from kzoo.data.pairs import count_lengths, find_pairs, tokenize_pairs
 from kzoo.data.seeking import endless, filled_to, finish, key_of, no_autograph
 from kzoo.errors import InputError, require_positive, require_seq_len
 from kzoo.io import ParallelText, Source
-from kzoo.io.parallel import Pair
+from kzoo.io.text.parallel import Pair
 from kzoo.tokenizers import Tokenizer
 
 MAX_RATIO = 2.5

@@ -1,17 +1,16 @@
 """Readers for users' files. docs/inputs.md describes the forms they take."""
 
-from kzoo.io.conll import Tagged, read_tagged
-from kzoo.io.corpus import Corpus
-from kzoo.io.examples import Examples, read_examples
-from kzoo.io.inputs import InputRow, read_inputs
-from kzoo.io.labelled_pictures import read_captions, read_labelled_pictures
+from kzoo.io.images.decoding import Picture
+from kzoo.io.images.labelled import read_captions, read_labelled_pictures
 from kzoo.io.options import ReadOptions
-from kzoo.io.parallel import ParallelText
-from kzoo.io.parses import Parse, read_parses
-from kzoo.io.pictures import Picture
 from kzoo.io.sources import Source
-from kzoo.io.squad import Questions, read_questions
-from kzoo.io.vectors import read_vectors
+from kzoo.io.tables.examples import Examples, read_examples
+from kzoo.io.tables.inputs import InputRow, read_inputs
+from kzoo.io.text.conll import Parse, Tagged, read_parses, read_tagged
+from kzoo.io.text.corpus import Corpus
+from kzoo.io.text.parallel import ParallelText
+from kzoo.io.text.squad import Questions, read_questions
+from kzoo.io.text.vectors import read_vectors
 
 __all__ = [
     "Corpus",

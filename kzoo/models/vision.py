@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from kzoo import layers
 from kzoo.errors import InputError
-from kzoo.io.pixels import as_shares
+from kzoo.io.images.pixels import as_shares
 from kzoo.layers.dropout import Dropout
 from kzoo.layers.part import Tensor
 from kzoo.models.backbone import BlocksConfig

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.errors import InputError
-from kzoo.io import pixels
+from kzoo.io.images import pixels
 from kzoo.layers.part import Tensor
 from kzoo.serving.guards import Limits, Outputs, with_classes
 from kzoo.serving.service import DEFAULT, Arrays, Service, Signature

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from kzoo.errors import InputError
 from kzoo.io import Picture
+from kzoo.io.images.decoding import is_one_picture, on_one_scale, read_pictures
 from kzoo.io.notes import Skipped
-from kzoo.io.pictures import is_one_picture, on_one_scale, read_pictures
 from kzoo.layers.part import Tensor
 
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from kzoo.data.sliding import DEFAULT_WINDOWS
 from kzoo.data.tagging import word_starts
 from kzoo.errors import InputError
-from kzoo.io.tags import OUTSIDE, meanings
+from kzoo.io.text.tags import OUTSIDE, meanings
 from kzoo.layers.part import Tensor, register
 from kzoo.models import Encoder
 from kzoo.tasks.columns import encoded_texts

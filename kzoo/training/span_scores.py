@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kzoo.io.tags import meanings, spans_of
+from kzoo.io.text.tags import meanings, spans_of
 
 
 def tag_scores(

@@ -10,7 +10,7 @@ import tensorflow as tf
 from kzoo import InputError, analysis
 from kzoo.analysis.reading import require_heads
 from kzoo.io import read_parses
-from kzoo.io.dialogues import last_turns
+from kzoo.io.text.dialogues import last_turns
 from recipes.cli.command import Options
 from recipes.jobs.rows import input_rows
 from recipes.runs import setup

@@ -8,7 +8,7 @@ import kzoo
 from kzoo import InputError
 from kzoo.data.mixtures import weighted_sources
 from kzoo.data.pairs import held_out_pairs, tokenize_pairs
-from kzoo.io.parallel import ParallelText
+from kzoo.io.text.parallel import ParallelText
 from kzoo.tokenizers import Tokenizer
 from recipes.cli.command import Options
 from recipes.runs import setup

@@ -6,8 +6,8 @@ from typing import Any
 import kzoo
 from kzoo.data.splits import split_rows
 from kzoo.io import Examples, read_captions
-from kzoo.io.labelled_pictures import usual_size
-from kzoo.io.samples import holds_images
+from kzoo.io.images.labelled import usual_size
+from kzoo.io.images.samples import holds_images
 from recipes.cli.command import Options
 from recipes.jobs.parallel_text import Material
 from recipes.runs import setup

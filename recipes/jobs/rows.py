@@ -18,7 +18,7 @@ from kzoo.io import (
     read_questions,
     read_tagged,
 )
-from kzoo.io.labelled_pictures import picture_inputs
+from kzoo.io.images.labelled import picture_inputs
 from kzoo.tasks.pointing import Pointing
 
 log = logging.getLogger("kzoo")

@@ -5,7 +5,7 @@ import math
 import shlex
 from typing import Any
 
-from kzoo.io.parallel import Pair
+from kzoo.io.text.parallel import Pair
 from kzoo.tasks import Seq2Seq
 from kzoo.training import Averaging, Checkpoint
 from kzoo.training.cluster import is_chief

@@ -18,7 +18,7 @@ TOKENIZER = Characters.train([TEXT])
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
     monkeypatch.setattr("kzoo.data.cache.SHARD_TOKENS", 256)
-    monkeypatch.setattr("kzoo.io.corpus.MAX_JOINED", 300)
+    monkeypatch.setattr("kzoo.io.text.corpus.MAX_JOINED", 300)
 
 
 def scored(batches):

@@ -8,7 +8,7 @@ import pytest
 
 from kzoo.errors import InputError
 from kzoo.io import Corpus, ReadOptions
-from kzoo.io.corpus import MAX_JOINED
+from kzoo.io.text.corpus import MAX_JOINED
 
 DOCUMENTS = ["The first one, with a comma.", "A second \x85 one \u2028 here.", 'Third "one" at the café.']
 

@@ -14,8 +14,8 @@ from PIL import Image, ImageOps
 
 import kzoo
 from kzoo.io import ReadOptions, read_captions, read_labelled_pictures
-from kzoo.io.pictures import read_pictures
-from kzoo.io.samples import holds_images
+from kzoo.io.images.decoding import read_pictures
+from kzoo.io.images.samples import holds_images
 from kzoo.tasks.columns import columns_for
 from tests.toys import encoded
 

@@ -14,7 +14,7 @@ from tests.serving.signatures import assert_promised
 
 @pytest.fixture(autouse=True)
 def small_limit(monkeypatch):
-    monkeypatch.setattr("kzoo.io.pixels.MAX_PIXELS", 100 * 100)
+    monkeypatch.setattr("kzoo.io.images.pixels.MAX_PIXELS", 100 * 100)
 
 
 def test_a_bad_image_fails_no_other(tmp_path, checked_by_older_tensorflow):

@@ -10,8 +10,8 @@ from seqeval import metrics as seqeval
 import kzoo
 from kzoo.data.sliding import slide
 from kzoo.io import Questions, Tagged
-from kzoo.io.squad import Question
-from kzoo.io.tags import meanings, spans_of
+from kzoo.io.text.squad import Question
+from kzoo.io.text.tags import meanings, spans_of
 from kzoo.training.span_scores import answer_scores, tag_scores
 from tests import toys
 

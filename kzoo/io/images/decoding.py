@@ -14,8 +14,8 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.errors import InputError
-from kzoo.io import pixels
 from kzoo.io.files import File, reading
+from kzoo.io.images import pixels
 from kzoo.io.notes import Notes
 from kzoo.io.sources import list_files
 

@@ -3,11 +3,10 @@
 from collections.abc import Collection
 
 from kzoo.errors import InputError
-from kzoo.io.cells import as_number, fold, is_continuous
-from kzoo.io.names import LABELS, PAIRS, SOURCES_AND_TARGETS, SURE_LABELS, TEXTS, is_id, plain
 from kzoo.io.notes import Notes, listing
 from kzoo.io.options import ReadOptions
-from kzoo.io.table import Table
+from kzoo.io.tables.names import LABELS, PAIRS, SOURCES_AND_TARGETS, SURE_LABELS, TEXTS, is_id, plain
+from kzoo.io.tables.table import Table, as_number, fold, is_continuous
 
 
 def text_columns(table: Table, options: ReadOptions, paired: bool | None, taken: Collection[int] = ()) -> list[int]:

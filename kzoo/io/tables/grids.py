@@ -6,11 +6,10 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 
 from kzoo.errors import InputError
-from kzoo.io.cells import as_number, as_text, fold
 from kzoo.io.lines import look_ahead
-from kzoo.io.names import KNOWN, plain
 from kzoo.io.notes import Notes
-from kzoo.io.table import Row, Table
+from kzoo.io.tables.names import KNOWN, plain
+from kzoo.io.tables.table import Row, Table, as_number, as_text, fold
 
 MAX_TITLE_ROWS = 12
 

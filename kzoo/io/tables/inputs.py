@@ -7,18 +7,17 @@ from itertools import chain, islice
 from typing import Any
 
 from kzoo.errors import InputError
-from kzoo.io.cells import as_json, as_text
-from kzoo.io.columns import note_columns, text_columns
-from kzoo.io.dialogues import dialogue_column, dialogue_lines, last_turns
 from kzoo.io.files import File
 from kzoo.io.lines import read_lines
 from kzoo.io.notes import Notes
-from kzoo.io.opening import aligned_table, format_of, names_a_file, open_table
 from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
-from kzoo.io.records import Record, table_from_records
 from kzoo.io.sources import Source, list_files, standard_input
-from kzoo.io.squad import question_records
-from kzoo.io.table import Table
+from kzoo.io.tables.columns import note_columns, text_columns
+from kzoo.io.tables.opening import aligned_table, format_of, names_a_file, open_table
+from kzoo.io.tables.records import Record, table_from_records
+from kzoo.io.tables.table import Table, as_json, as_text
+from kzoo.io.text.dialogues import dialogue_column, dialogue_lines, last_turns
+from kzoo.io.text.squad import question_records
 
 
 @dataclass(frozen=True)

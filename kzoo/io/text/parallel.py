@@ -4,17 +4,16 @@ from collections.abc import Iterator
 from itertools import chain, takewhile
 
 from kzoo.errors import InputError
-from kzoo.io.cells import as_text
-from kzoo.io.columns import source_and_target_columns
-from kzoo.io.dialogues import Dialogue, dialogue_column, dialogue_lines, dialogues_in
 from kzoo.io.files import File
 from kzoo.io.lines import read_lines
-from kzoo.io.names import LANGUAGES, SOURCES_AND_TARGETS, plain
 from kzoo.io.notes import Notes, Skipped, listing
-from kzoo.io.opening import aligned_table, are_small_texts, fingerprint_of, misalignment, open_table
 from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
 from kzoo.io.sources import Source, describe, list_files
-from kzoo.io.table import Row, Table
+from kzoo.io.tables.columns import source_and_target_columns
+from kzoo.io.tables.names import LANGUAGES, SOURCES_AND_TARGETS, plain
+from kzoo.io.tables.opening import aligned_table, are_small_texts, fingerprint_of, misalignment, open_table
+from kzoo.io.tables.table import Row, Table, as_text
+from kzoo.io.text.dialogues import Dialogue, dialogue_column, dialogue_lines, dialogues_in
 
 Pair = tuple[str, str]
 _Row = tuple[str, str, str, str | None]  # its place, source, target and fault

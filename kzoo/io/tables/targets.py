@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from kzoo.errors import InputError
-from kzoo.io.cells import as_number, as_text, fold, is_continuous
 from kzoo.io.notes import listing
+from kzoo.io.tables.table import as_number, as_text, fold, is_continuous
 
 _FLAGS = {"1": True, "1.0": True, "true": True, "yes": True, "0": False, "0.0": False, "false": False, "no": False}
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")

@@ -7,16 +7,16 @@ import statistics
 from collections.abc import Collection, Iterator, Sequence
 
 from kzoo.errors import InputError
-from kzoo.io.binary import parquet_records, tfrecord_records, worksheet_rows
-from kzoo.io.delimited import delimited_table
 from kzoo.io.files import File, reading
-from kzoo.io.grids import MAX_TITLE_ROWS, table_from_grid
 from kzoo.io.lines import look_ahead, read_lines
-from kzoo.io.names import plain
 from kzoo.io.notes import Notes, listing
 from kzoo.io.options import ReadOptions
-from kzoo.io.records import json_table, table_from_records
-from kzoo.io.table import Row, Table
+from kzoo.io.tables.binary import parquet_records, tfrecord_records, worksheet_rows
+from kzoo.io.tables.delimited import delimited_table
+from kzoo.io.tables.grids import MAX_TITLE_ROWS, table_from_grid
+from kzoo.io.tables.names import plain
+from kzoo.io.tables.records import json_table, table_from_records
+from kzoo.io.tables.table import Row, Table
 
 MANY_FILES, SMALL_FILE = 20, 16 << 10
 

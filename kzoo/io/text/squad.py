@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kzoo.errors import InputError
-from kzoo.io.cells import as_number, as_text, fold
 from kzoo.io.files import File
 from kzoo.io.lines import read_lines
 from kzoo.io.notes import Notes, Skipped
 from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
 from kzoo.io.sources import Source, describe, list_files
+from kzoo.io.tables.table import as_number, as_text, fold
 
 
 class Question(NamedTuple):

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from kzoo.errors import InputError
-from kzoo.io.cells import as_text
-from kzoo.io.columns import note_columns, text_columns
 from kzoo.io.files import File
 from kzoo.io.lines import look_ahead, read_lines
 from kzoo.io.notes import Notes, Skipped
-from kzoo.io.opening import (
+from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
+from kzoo.io.sources import Source, describe, list_files
+from kzoo.io.tables.columns import note_columns, text_columns
+from kzoo.io.tables.opening import (
     MANY_FILES,
     are_small_texts,
     fingerprint_of,
@@ -19,9 +20,7 @@ from kzoo.io.opening import (
     open_table,
     table_from_lines,
 )
-from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
-from kzoo.io.sources import Source, describe, list_files
-from kzoo.io.table import Table
+from kzoo.io.tables.table import Table, as_text
 
 MAX_JOINED = 100_000  # Lines are joined into one document up to about this many characters.
 CHECKED_FILES = 100

@@ -13,8 +13,8 @@ from kzoo.io.files import File
 from kzoo.io.lines import MAX_LINE, undecodable
 from kzoo.io.notes import Notes, listing
 from kzoo.io.options import ReadOptions
-from kzoo.io.records import Record
-from kzoo.io.table import Row
+from kzoo.io.tables.records import Record
+from kzoo.io.tables.table import Row
 
 
 def parquet_records(file: File, options: ReadOptions) -> Iterator[Record]:

@@ -7,9 +7,8 @@ from itertools import starmap
 from typing import Any, NamedTuple
 
 from kzoo.errors import InputError
-from kzoo.io.cells import SpelledFloat, fold
 from kzoo.io.lines import MAX_LINE, look_ahead, too_long
-from kzoo.io.table import Row, Table
+from kzoo.io.tables.table import Row, SpelledFloat, Table, fold
 
 _DECODER = json.JSONDecoder(parse_float=SpelledFloat, strict=False)
 _BETWEEN_VALUES = re.compile(r"[\s,]*")

@@ -5,14 +5,13 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
-from kzoo.io.cells import as_text
 from kzoo.io.files import File
 from kzoo.io.lines import look_ahead, read_lines
-from kzoo.io.names import DIALOGUES, plain
-from kzoo.io.opening import format_of
 from kzoo.io.options import ReadOptions
-from kzoo.io.records import json_values
-from kzoo.io.table import Table
+from kzoo.io.tables.names import DIALOGUES, plain
+from kzoo.io.tables.opening import format_of
+from kzoo.io.tables.records import json_values
+from kzoo.io.tables.table import Table, as_text
 
 END_OF_TURN = "__eou__"
 _TEXT_KEYS, _ROLE_KEYS = ("content", "text", "value", "utterance"), ("role", "from", "speaker")

@@ -6,15 +6,15 @@ from itertools import islice, tee
 from typing import Literal
 
 from kzoo.errors import InputError
-from kzoo.io.cells import as_text
-from kzoo.io.examples import Examples, RawExample, settled_examples
-from kzoo.io.inputs import InputRow, malformed
+from kzoo.io.images.decoding import Picture, Size, own_size, read_pictures
+from kzoo.io.images.samples import Sample, Sampler
+from kzoo.io.images.stacks import Part
 from kzoo.io.notes import Notes, Skipped
 from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
-from kzoo.io.pictures import Picture, Size, own_size, read_pictures
-from kzoo.io.samples import Sample, Sampler
 from kzoo.io.sources import Source, describe
-from kzoo.io.stacks import Part
+from kzoo.io.tables.examples import Examples, RawExample, settled_examples
+from kzoo.io.tables.inputs import InputRow, malformed
+from kzoo.io.tables.table import as_text
 
 _MEASURED = 25
 

@@ -7,20 +7,19 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from kzoo.errors import InputError
-from kzoo.io.cells import as_json, as_text
-from kzoo.io.class_folders import class_of, require_classes
-from kzoo.io.columns import label_column, named_label_columns, text_columns
 from kzoo.io.files import File, is_remote
+from kzoo.io.images.decoding import IMAGE_NAME, in_frame_order
+from kzoo.io.images.stacks import Part, is_stack, stacked_samples
 from kzoo.io.lines import read_lines
-from kzoo.io.names import plain
 from kzoo.io.notes import Notes, listing
-from kzoo.io.opening import format_of, open_table
 from kzoo.io.options import ReadOptions
-from kzoo.io.pictures import IMAGE_NAME, in_frame_order
 from kzoo.io.sources import Source, list_files, standard_input
-from kzoo.io.stacks import Part, is_stack, stacked_samples
-from kzoo.io.table import Table
-from kzoo.io.targets import flagged_labels
+from kzoo.io.tables.class_folders import class_of, require_classes
+from kzoo.io.tables.columns import label_column, named_label_columns, text_columns
+from kzoo.io.tables.names import plain
+from kzoo.io.tables.opening import format_of, open_table
+from kzoo.io.tables.table import Table, as_json, as_text
+from kzoo.io.tables.targets import flagged_labels
 
 _USUAL_NAMES = ["image", "images", "path", "file", "filename", "clip", "video", "caption"]
 

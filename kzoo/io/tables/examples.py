@@ -7,18 +7,17 @@ from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from kzoo.errors import InputError
-from kzoo.io.cells import as_number, as_text
-from kzoo.io.class_folders import class_of, files_in_classes
-from kzoo.io.columns import label_column, named_label_columns, note_columns, text_columns
 from kzoo.io.files import File
 from kzoo.io.lines import read_lines
-from kzoo.io.names import LABELS, plain
 from kzoo.io.notes import Notes, Skipped
-from kzoo.io.opening import aligned_table, column_names, format_of, looks_like_table, names_a_file, open_table
 from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
 from kzoo.io.sources import Source, describe, list_files
-from kzoo.io.table import Table
-from kzoo.io.targets import check_classes, check_numbers, flagged_labels, settle_labels, split_labels
+from kzoo.io.tables.class_folders import class_of, files_in_classes
+from kzoo.io.tables.columns import label_column, named_label_columns, note_columns, text_columns
+from kzoo.io.tables.names import LABELS, plain
+from kzoo.io.tables.opening import aligned_table, column_names, format_of, looks_like_table, names_a_file, open_table
+from kzoo.io.tables.table import Table, as_number, as_text
+from kzoo.io.tables.targets import check_classes, check_numbers, flagged_labels, settle_labels, split_labels
 
 MAX_ALIGNED_FILES = 12
 

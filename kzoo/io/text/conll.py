@@ -1,21 +1,22 @@
-"""Tagged sentences, in CoNLL's columns."""
+"""Tagged sentences and dependency trees, in CoNLL's columns."""
 
 import collections
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from kzoo.errors import InputError
 from kzoo.io.files import File
 from kzoo.io.lines import read_lines
-from kzoo.io.names import plain
 from kzoo.io.notes import Notes, Skipped
-from kzoo.io.opening import format_of
 from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
 from kzoo.io.sources import Source, describe, list_files
-from kzoo.io.tags import inside, is_tag
-from kzoo.io.targets import settle_labels
+from kzoo.io.tables.names import plain
+from kzoo.io.tables.opening import format_of
+from kzoo.io.tables.targets import settle_labels
+from kzoo.io.text.tags import inside, is_tag
 
 CONLLU_COLUMNS = 10
 _WORDS, _TAGS = (
@@ -133,3 +134,40 @@ def _column(
     if not (given.isdecimal() and 1 <= int(given) <= width):
         raise InputError(f"{file.path} has {width} columns, so {flag} must be a number from 1 to {width}, not {given}.")
     return int(given) - 1
+
+
+class Parse(NamedTuple):
+    """A sentence and its dependency tree."""
+
+    words: list[str]
+    governors: list[int]  # the index of the word that each depends on; -1 for the root
+    relations: list[str]  # without their subtypes: `nsubj:pass` is `nsubj`
+
+
+def read_parses(source: Source, options: ReadOptions = DEFAULT_OPTIONS) -> list[Parse]:
+    """A faulty sentence is left out, with a warning."""
+    parses, skipped = [], Skipped()
+    for file in list_files(source, Notes()):
+        for block in split_blocks(list(read_lines(file, options))):
+            # Comments, a contraction "1-2" and an implied word "1.1" stand beside the words themselves.
+            lines = [line for line in block if not re.match(r"#|\d+[-.]\d", line[1][0])]
+            if fault := _fault(lines):
+                skipped.add(f"{file.path}, line {fault[0]}", f"{fault[1]}, so its sentence is left out")
+            elif lines:
+                words, governors, relations = ([cells[at] for _, cells in lines] for at in (1, 6, 7))
+                parses.append(Parse(words, [int(x) - 1 for x in governors], [x.partition(":")[0] for x in relations]))
+    if not parses:
+        raise InputError(f"{describe(source)} has no dependency trees in CoNLL-U. {skipped}".strip())
+    skipped.report()
+    return parses
+
+
+def _fault(lines: list[Line]) -> tuple[int, str] | None:
+    for place, (number, cells) in enumerate(lines, 1):
+        if len(cells) != CONLLU_COLUMNS:
+            return number, f"not {CONLLU_COLUMNS} columns"
+        if cells[0] != str(place):
+            return number, f"word {place} is numbered {cells[0]!r:.20}"
+        if not (cells[6].isdecimal() and int(cells[6]) <= len(lines)):
+            return number, f"column 7 is {cells[6]!r:.20}, which is no word's number"
+    return None

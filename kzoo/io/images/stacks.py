@@ -10,8 +10,8 @@ import numpy as np
 
 from kzoo.errors import InputError
 from kzoo.io.files import File
+from kzoo.io.images.decoding import is_one_picture, on_one_scale
 from kzoo.io.notes import Notes, listing
-from kzoo.io.pictures import is_one_picture, on_one_scale
 from kzoo.io.sources import list_files
 
 _IDX_NAME, _NUMPY_NAME = re.compile(r"(?i)idx\d(\W?ubyte)?$|\.idx$"), re.compile(r"(?i)\.np[yz]$")

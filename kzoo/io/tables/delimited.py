@@ -6,12 +6,11 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from kzoo.io.cells import as_number, fold
-from kzoo.io.grids import familiar_header, table_from_grid
 from kzoo.io.lines import MAX_LINE, look_ahead
-from kzoo.io.names import KNOWN, plain
 from kzoo.io.notes import Notes
-from kzoo.io.table import Row, Table
+from kzoo.io.tables.grids import familiar_header, table_from_grid
+from kzoo.io.tables.names import KNOWN, plain
+from kzoo.io.tables.table import Row, Table, as_number, fold
 
 MAX_UNASKED_LABELS = 20
 _NO_SEPARATOR = "\uffff"  # Not a character. In a single column, commas are text even with no quotes around them.

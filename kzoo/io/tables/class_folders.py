@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kzoo.errors import InputError
-from kzoo.io.cells import fold
 from kzoo.io.files import File
 from kzoo.io.notes import Notes, listing
-from kzoo.io.opening import are_small_texts, format_of
+from kzoo.io.tables.opening import are_small_texts, format_of
+from kzoo.io.tables.table import fold
 
 _SPLITS = {"train", "training", "dev", "val", "valid", "validation", "test"}
 

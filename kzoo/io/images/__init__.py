@@ -1,0 +1,1 @@
+"""Images and clips, with their labels or captions."""

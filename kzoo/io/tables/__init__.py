@@ -1,0 +1,1 @@
+"""Tables in every format, and the choice of their header and columns."""

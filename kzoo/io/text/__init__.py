@@ -1,0 +1,1 @@
+"""Corpora, parallel text, dialogues, tagged text, questions and word vectors."""
