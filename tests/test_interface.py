@@ -1,7 +1,11 @@
 """The promises of each release. `make reference` records a new one; a line that changes or goes may break a program."""
 
+import dataclasses
+import inspect
+
 import pytest
 
+import kzoo
 from tests.processes import ROOT
 from tools import interface, write_reference
 
@@ -16,6 +20,23 @@ def test_the_reference_is_current(page):
     assert write_reference.PAGES[page]() == (ROOT / "docs" / page).read_text()
 
 
-def test_everything_public_is_described():
+def undescribed():
     named = [entry for entry in interface.entries() if entry.arguments]
-    assert [entry.name for entry in named if not write_reference.description(entry).strip()] == []
+    return [entry.name for entry in named if not write_reference.description(entry).strip()]
+
+
+def test_everything_public_is_described():
+    assert undescribed() == []
+
+
+def test_a_config_is_not_described_by_its_model_its_parent_or_its_signature(monkeypatch):
+    bare = dataclasses.dataclass(frozen=True)(type("BertConfig", (kzoo.models.BlocksConfig,), {}))
+    monkeypatch.setattr(kzoo.models, "BertConfig", bare)
+    monkeypatch.setattr(kzoo.models.Bert, "config_class", bare)
+    assert "BertConfig" in undescribed()
+
+
+def test_an_architecture_in_a_file_without_a_docstring_is_not_described(monkeypatch):
+    monkeypatch.setattr(kzoo.models.Bert, "__doc__", None)
+    monkeypatch.setattr(inspect.getmodule(kzoo.models.Bert), "__doc__", None)
+    assert "Bert" in undescribed()

@@ -45,20 +45,21 @@ def _section(entry: Entry) -> str:
     heading = f"{'####' if '.' in entry.name else '###'} {entry.name}"
     if not entry.arguments and not inspect.isclass(entry.value):
         return f"{heading}\n\n`{entry.value}`"
-    return f"{heading}\n\n```text\n{entry.name}{entry.arguments}\n```\n\n{_markdown(description(entry))}"
+    text = description(entry)
+    if owner := next((x for x in vars(models).values() if getattr(x, "config_class", None) is entry.value), None):
+        text = f"The settings of `{owner.__name__}`. {text}"
+    return f"{heading}\n\n```text\n{entry.name}{entry.arguments}\n```\n\n{_markdown(text)}"
 
 
 def description(entry: Entry) -> str:
-    """Its docstring or, for a class that has its file to itself, that file's. A config is described by its model."""
+    """Only what its author wrote: its own docstring and, for an architecture, that of its file."""
     value = entry.value
     if not inspect.isclass(value):
         return inspect.getdoc(value) or ""
     own = inspect.cleandoc(vars(value).get("__doc__") or "")
     own = "" if own.startswith(f"{value.__name__}(") else own  # what a data class says by default
-    if owner := next((x for x in vars(models).values() if getattr(x, "config_class", None) is value), None):
-        return f"The settings of `{owner.__name__}`. {own}"
     if issubclass(value, models.Backbone) and hasattr(value, "architecture"):
-        return f"{inspect.getdoc(inspect.getmodule(value))} {own}"
+        return f"{inspect.getdoc(inspect.getmodule(value)) or ''} {own}"
     return own
 
 

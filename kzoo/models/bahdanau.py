@@ -15,6 +15,8 @@ from kzoo.models.recurrent_translator import Named, RecurrentTranslator, Recurre
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BahdanauConfig(RecurrentTranslatorConfig):
+    """`attention_width` is that of the hidden layer which scores each source token."""
+
     cell: Literal["lstm", "gru"] = "gru"
     attention_width: int = 128
 

@@ -12,6 +12,8 @@ from kzoo.models.presets import register
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DistilBertConfig(BlocksConfig):
+    """The defaults are DistilBERT-base: half the layers of BERT-base, with no segments and no pooler."""
+
     layers: int = 6
 
     def parameter_count(self) -> int:
@@ -20,6 +22,8 @@ class DistilBertConfig(BlocksConfig):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RobertaConfig(BertConfig):
+    """The defaults are RoBERTa-base: the size of BERT-base, with a larger vocabulary, one segment and no pooler."""
+
     vocab_size: int = 50_265
     segments: int = 1
     norm_epsilon: float = 1e-5

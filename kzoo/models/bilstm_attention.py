@@ -13,6 +13,8 @@ from kzoo.models.recurrent_encoder import RecurrentEncoder, Shown
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BilstmAttentionConfig(RecurrentConfig):
+    """`width` is that of both directions together. The defaults drop much, to suit a small labelled data set."""
+
     vocab_size: int = 8000
     width: int = 64
     dropout: float = 0.5

@@ -14,6 +14,8 @@ from kzoo.models.vision import PixelsConfig
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CaptionerConfig(transformer.TransformerConfig, PixelsConfig):
+    """A `TransformerConfig`, with the size of an image and of its patches. Each patch is one source token."""
+
     def row_bytes(self, seq_len: int, recompute: bool) -> int:
         return super().row_bytes(self.patches, recompute)
 

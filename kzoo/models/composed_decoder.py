@@ -18,6 +18,8 @@ from kzoo.models.presets import register
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ComposedDecoderConfig(PartsConfig):
+    """`attention`, `positions`, `norm`, `feed_forward` and `wiring` each name a part: see docs/variants.md."""
+
     causal = True
 
     vocab_size: int = 4096

@@ -17,6 +17,8 @@ from kzoo.models.presets import register
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ComposedEncoderConfig(PartsConfig):
+    """docs/variants.md describes the parts. `pooling` says how the tokens' vectors become one for the text."""
+
     causal = False
 
     vocab_size: int = 8192

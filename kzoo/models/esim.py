@@ -17,6 +17,8 @@ from kzoo.models.recurrent_encoder import RecurrentEncoder, Shown
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EsimConfig(RecurrentConfig):
+    """`layers` counts those that read each sentence before the two are aligned. One more composes the result."""
+
     vocab_size: int = 20_000
     dropout: float = 0.2
     embedding_init_std: float = 1.0  # so that, from the start, a word aligns with itself

@@ -17,6 +17,8 @@ from kzoo.models.recurrent_translator import Named, RecurrentTranslator, Recurre
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HranConfig(RecurrentTranslatorConfig, BoundariesConfig):
+    """`attention_width` serves the attention to words and to turns. It tells `max_turns` turns apart at most."""
+
     width: int = 128
     cell: Literal["lstm", "gru"] = "gru"
     attention_width: int = 64

@@ -18,6 +18,8 @@ from kzoo.models.recurrent import Recurrent, RecurrentConfig
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LstmLMConfig(RecurrentConfig):
+    """`width` is that of a recurrent layer. The output is projected to `embedding_width`, to share the table."""
+
     vocab_size: int = 4096
     width: int = 384
     embedding_width: int = 192

@@ -16,6 +16,11 @@ from kzoo.models.recurrent_translator import Named, RecurrentTranslator, Recurre
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LuongConfig(RecurrentTranslatorConfig):
+    """`score` compares the decoder's state with a source token, and `window` says which tokens it attends to.
+
+    With `input_feeding`, each step also reads the attention's output from the step before.
+    """
+
     score: Literal["dot", "scaled_dot", "bilinear", "additive"] = "bilinear"
     window: Literal["global", "monotonic", "predicted"] = "global"
     radius: int = 10  # of a window that is not global

@@ -14,6 +14,8 @@ from kzoo.models.vision import Vision, VisionConfig
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PerceiverConfig(VisionConfig):
+    """`latents` learned vectors attend to the patches once, and `layers` blocks then run on those vectors alone."""
+
     latents: int = 16
 
     @property

@@ -16,6 +16,11 @@ from kzoo.models.recurrent_translator import Named, RecurrentTranslator, Recurre
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PointerGeneratorConfig(RecurrentTranslatorConfig):
+    """With `coverage`, the attention sees how much it has already given to each source token.
+
+    `label_smoothing` must be 0.
+    """
+
     vocab_size: int = 5000
     width: int = 128
     attention_width: int = 64

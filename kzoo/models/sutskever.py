@@ -14,6 +14,8 @@ from kzoo.models.recurrent_translator import Named, RecurrentTranslator, Recurre
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SutskeverConfig(RecurrentTranslatorConfig):
+    """With `reverse_source`, the encoder reads the source from its last token to its first, as in the paper."""
+
     reverse_source: bool = True
 
     def parameter_count(self) -> int:

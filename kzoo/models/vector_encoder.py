@@ -12,6 +12,8 @@ from kzoo.models.presets import register
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class VectorEncoderConfig(ComposedEncoderConfig):
+    """A `ComposedEncoderConfig` with no vocabulary. `features` is the length of each input vector."""
+
     reads = "vectors"
     vocab_size: ClassVar[int] = 0  # type: ignore[misc]
 

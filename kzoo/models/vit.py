@@ -15,6 +15,8 @@ from kzoo.models.vision import Vision, VisionConfig
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class VitConfig(VisionConfig):
+    """An image of `image_height` by `image_width` pixels is cut into squares of `patch_size`, one token each."""
+
     @property
     def tokens(self) -> int:
         return self.patches + 1

@@ -15,6 +15,8 @@ from kzoo.models.vision import Vision, VisionConfig
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class VivitConfig(VisionConfig):
+    """A clip has `frames` images. A token is one square of `patch_size` through `tubelet_frames` of them."""
+
     reads = "clips"
 
     frames: int = 8
