@@ -16,7 +16,7 @@ ALLOWED = {
     "io": {"errors"},
     **dict.fromkeys(LEVEL_0, BASE),
     "models": BASE | {"layers"},
-    "data": BASE | {"tokenizers"},
+    "data": BASE | {"tokenizers", "training"},
     "tasks": BASE | LEVEL_0 | LEVEL_1,
     "runtime": BASE | LEVEL_0,
     "formats": BASE | LEVEL_0 | LEVEL_1 | {"tasks"},

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.analysis.reading import in_float32, require_heads
+from kzoo.data import Dataset
 from kzoo.errors import InputError
 from kzoo.layers.part import Tensor
 from kzoo.models.heads import Head
@@ -83,7 +84,7 @@ def _heads_of(model: Task, data: Any) -> list[Head]:
 def _endless(data: Any) -> Iterator[Batch]:
     """kzoo's own data sets give the same batches every time."""
     while True:
-        batches = iter(data.from_step(0) if hasattr(data, "from_step") else data)
+        batches = iter(data.from_step(0) if isinstance(data, Dataset) and data.can_seek else data)
         if (first := next(batches, None)) is None:
             raise InputError("The data has no more batches. Give a data set or a list, which can be read again.")
         for batch in itertools.chain([first], batches):

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.data.classification import report_cut
+from kzoo.data.dataset import Dataset, Metadata
 from kzoo.data.sliding import DEFAULT_WINDOWS, Windows, slide_all, window_batches
 from kzoo.data.windows import check_lengths
 from kzoo.errors import require_positive
@@ -28,7 +29,7 @@ def answering(
     fixed_shapes: bool = False,
     seed: int = 0,
     options: ReadOptions | None = None,
-) -> tf.data.Dataset:
+) -> Dataset:
     """One pass over questions, each with its context in up to `windows` overlapping rows.
 
     The targets [B, 2] are the places of the answer's first and last token, or 0 in a row that does not hold all of
@@ -42,12 +43,10 @@ def answering(
     report_cut(int(found.is_cut.sum()), len(data), seq_len, windows)
     weights = np.ones(len(data), np.float32) if row_weights is None else np.asarray(row_weights, np.float32)
     batching = {"batch_size": batch_size, "training": training, "fixed_shapes": fixed_shapes, "seed": seed}
-    dataset = window_batches(
-        found, answer_places(found, answer_spans(data)).numpy(), weights, targets_by_token=False, **batching
-    )
     can_abstain = any(not row.answers for row in data.rows)
-    dataset.facts |= {"task": "span_answerer", "seq_len": seq_len, "windows": windows, "can_abstain": can_abstain}
-    return dataset
+    metadata = Metadata("span_answerer", seq_len=seq_len, windows=windows, can_abstain=can_abstain)
+    targets = answer_places(found, answer_spans(data)).numpy()
+    return window_batches(found, targets, weights, metadata, targets_by_token=False, **batching)
 
 
 def answer_spans(data: Questions) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Batches of labelled rows that are held in memory."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kzoo.data.seeking import FOREVER, filled_to, finish, key_of, no_autograph, permutation, seekable
+from kzoo.data.dataset import Dataset, Metadata
+from kzoo.data.seeking import FOREVER, filled_to, finish, key_of, no_autograph, permutation
 
 _POOL = 50  # batches whose rows are sorted by length together
 
@@ -17,12 +19,13 @@ def by_length(
     take: Callable[[tf.Tensor], tuple[Any, Any]],
     weights: np.ndarray,
     lengths: np.ndarray,
+    metadata: Metadata,
     *,
     batch_size: int,
     training: bool,
     fixed_shapes: bool,
     seed: int,
-) -> tf.data.Dataset:
+) -> Dataset:
     """One pass over the rows. `take` gives the inputs and the targets for some of their numbers.
 
     Training shuffles on each pass, and batches rows of like length. `fixed_shapes` fills the last batch with rows
@@ -52,12 +55,10 @@ def by_length(
     def in_order() -> tf.data.Dataset:
         return finish(tf.data.Dataset.range(rows, output_type=tf.int32).batch(batch_size).map(make_batch))
 
-    if training:
-        # For a plain Keras model: another order on each pass.
-        epochs = tf.data.Dataset.random(seed + 1, rerandomize_each_iteration=True).take(1)
-        one_pass = epochs.flat_map(shuffled).apply(tf.data.experimental.assert_cardinality(steps))
-        dataset = seekable(finish(one_pass.map(make_batch)), from_step, steps, in_order)
-    else:
-        dataset = in_order()
-    dataset.facts = {"tokens_per_step": float(np.sum(lengths, dtype=np.int64)) / steps}
-    return dataset
+    metadata = dataclasses.replace(metadata, tokens_per_step=float(np.sum(lengths, dtype=np.int64)) / steps)
+    if not training:
+        return Dataset(in_order(), metadata)
+    # For a plain Keras model: another order on each pass.
+    epochs = tf.data.Dataset.random(seed + 1, rerandomize_each_iteration=True).take(1)
+    batches = finish(epochs.flat_map(shuffled).apply(tf.data.experimental.assert_cardinality(steps)).map(make_batch))
+    return Dataset(batches, metadata, from_step=from_step, steps_per_epoch=steps, one_pass=in_order)

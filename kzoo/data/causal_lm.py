@@ -1,17 +1,16 @@
 """Batches for a language model, from raw text."""
 
-import functools
-import math
 import os
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from kzoo.data.chunks import NOTHING, Chunks, each_once, mixed_stream
+from kzoo.data.chunks import NOTHING, Chunks
+from kzoo.data.dataset import Dataset
 from kzoo.data.in_order import one_after_another, side_by_side
-from kzoo.data.mixtures import Text, caches_of, mixed_counts, weighted_sources
-from kzoo.data.seeking import endless, finish, in_full_batches, no_autograph
+from kzoo.data.mixtures import Mixture, Text, caches_of, weighted_sources
+from kzoo.data.seeking import finish, in_full_batches, no_autograph
 from kzoo.errors import require_positive, require_seq_len
 from kzoo.tokenizers import Tokenizer
 
@@ -28,7 +27,7 @@ def causal_lm(
     weights: Sequence[float] | None = None,
     seed: int = 0,
     cache_dir: str | os.PathLike | None = None,
-) -> tf.data.Dataset:
+) -> Dataset:
     """Full rows, whose targets are the next tokens. Each pass predicts every token once.
 
     A file of plain text is one stream. Documents are packed with an end token between them, and attention stays
@@ -38,9 +37,7 @@ def causal_lm(
     require_positive(batch_size=batch_size)
     require_seq_len(seq_len)
     caches = caches_of(weighted_sources(data, weights, training), tokenizer, cache_dir, as_stream=True)
-    sources = [Chunks(cache, seq_len + 1, overlap=1) for cache in caches]
-    shares = list(weights or [source.per_epoch for source in sources])
-    steps = math.ceil(sum(source.per_epoch for source in sources) / batch_size)
+    mixture = Mixture(caches, lambda cache: Chunks(cache, seq_len + 1, overlap=1), weights, batch_size, seed)
 
     def make_rows(chunks: tf.Tensor) -> tuple[Any, Any, Any]:
         is_token = (chunks != NOTHING) & (chunks < tokenizer.vocab_size)  # marks stand only at a shard's ends
@@ -54,27 +51,18 @@ def causal_lm(
         inputs["document_ids"] += tf.cast(is_new, tf.int32)[:, None]  # a carried state belongs to document 0
         return inputs | {"row_ids": tf.range(batch_size), "row_count": tf.fill([batch_size], batch_size)}, *others
 
-    @no_autograph
     def from_step(step: int) -> tf.data.Dataset:
         if in_order:
-            return finish(side_by_side(caches, shares, batch_size, seq_len, seed, step).map(reading_on))
-        chunks = mixed_stream(sources, shares, seed, step * batch_size).batch(batch_size, drop_remainder=True)
-        return finish(chunks.map(make_rows))
+            return finish(side_by_side(caches, mixture.weights, batch_size, seq_len, seed, step).map(reading_on))
+        return finish(mixture.batches_from(step).map(make_rows))
 
+    def one_pass() -> Dataset:
+        return causal_lm(caches, tokenizer, seq_len=seq_len, batch_size=batch_size, training=False, in_order=in_order)
+
+    bytes_per_token = sum(cache.text_bytes for cache in caches) / sum(cache.tokens for cache in caches)
+    metadata = mixture.metadata("causal_lm", seq_len, in_order=in_order, bytes_per_token=bytes_per_token)
     if training:
-        shape = {"seq_len": seq_len, "batch_size": batch_size, "in_order": in_order}
-        one_pass = functools.partial(causal_lm, caches, tokenizer, training=False, **shape)
-        dataset = endless(from_step, steps, one_pass)
-    elif in_order:
-        dataset = finish(one_after_another(caches, batch_size, seq_len, seed).map(reading_on))
-    else:
-        dataset = in_full_batches(each_once(sources, seed).map(make_rows), batch_size, steps)
-    dataset.facts = {
-        "task": "causal_lm",
-        "seq_len": seq_len,
-        "in_order": in_order,
-        "tokens_per_step": batch_size * seq_len,
-        "token_counts": mixed_counts(caches, shares),
-        "bytes_per_token": sum(cache.text_bytes for cache in caches) / sum(cache.tokens for cache in caches),
-    }
-    return dataset
+        return mixture.training_set(metadata, from_step, one_pass)
+    if in_order:
+        return Dataset(finish(one_after_another(caches, batch_size, seq_len, seed).map(reading_on)), metadata)
+    return Dataset(in_full_batches(mixture.each_once().map(make_rows), batch_size, mixture.steps_per_epoch), metadata)

@@ -1,5 +1,6 @@
 """Batches for classification and regression, from a table or labelled folders."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -8,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.data.batching import by_length
+from kzoo.data.dataset import Dataset, Metadata
 from kzoo.data.seeking import no_autograph
 from kzoo.data.windows import check_lengths, classifier_inputs, is_cut, packed_lengths
 from kzoo.errors import InputError, require_positive
@@ -34,7 +36,7 @@ def classification(
     fixed_shapes: bool = False,
     seed: int = 0,
     options: ReadOptions | None = None,
-) -> tf.data.Dataset:
+) -> Dataset:
     """One pass over labelled texts or pairs, padded only as far as each batch needs.
 
     Args:
@@ -53,7 +55,7 @@ def classification(
     labels = None if labels is None else [str(label) for label in labels]
     if not isinstance(data, Examples):
         data = read_examples(data, options or ReadOptions(), target=target, labels=labels)
-    facts, weights = targets_and_weights(data, labels, class_weights, row_weights)
+    metadata, weights = targets_and_weights(data, labels, class_weights, row_weights)
     ids, pair_ids = _tokenize(data.texts, tokenizer), _tokenize(data.pairs, tokenizer)
     report_cut(int(np.sum(is_cut(tokenizer, ids, pair_ids, seq_len, windows))), len(data.texts), seq_len, windows)
     lengths = np.minimum(packed_lengths(tokenizer, ids, pair_ids), seq_len * windows)
@@ -64,25 +66,24 @@ def classification(
         if fixed_shapes:
             shape = [batch_size, seq_len] if windows == 1 else [batch_size, windows, seq_len]
             inputs = {name: _pad_to(value, shape) for name, value in inputs.items()}
-        return inputs, tf.gather(facts["targets"], index)
+        return inputs, tf.gather(metadata.targets, index)
 
-    dataset = by_length(
-        take, weights, lengths, batch_size=batch_size, training=training, fixed_shapes=fixed_shapes, seed=seed
+    metadata = dataclasses.replace(metadata, seq_len=seq_len, windows=windows, paired=data.pairs is not None)
+    return by_length(
+        take, weights, lengths, metadata, batch_size=batch_size, training=training, fixed_shapes=fixed_shapes, seed=seed
     )
-    dataset.facts |= facts | {"seq_len": seq_len, "windows": windows, "paired": data.pairs is not None}
-    return dataset
 
 
 def targets_and_weights(
     examples: Examples, labels: Sequence[str] | None, class_weights: Any, row_weights: Sequence[float] | None
-) -> tuple[dict[str, Any], np.ndarray]:
+) -> tuple[Metadata, np.ndarray]:
     """What a classifier learns of a data set's targets, and each row's weight."""
     labels = list(labels or examples.labels)
     targets = encode_targets(examples, labels)
     weights = _class_weights(examples, labels, targets, class_weights)
     if row_weights is not None:
         weights *= np.asarray(row_weights, np.float32)
-    return {"task": "classifier", "labels": labels, "target": examples.target, "targets": targets}, weights
+    return Metadata("classifier", labels=tuple(labels), target=examples.target, targets=targets), weights
 
 
 def encode_targets(examples: Examples, labels: Sequence[str]) -> np.ndarray:

@@ -1,18 +1,18 @@
 """Batches for masked-LM pretraining, from raw text."""
 
-import functools
-import math
 import os
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from kzoo.data.chunks import Chunks, each_once, mixed_stream, within_documents
+from kzoo.data.cache import TokenCache
+from kzoo.data.chunks import Chunks, within_documents
+from kzoo.data.dataset import Dataset
 from kzoo.data.masking import mask_tokens
-from kzoo.data.mixtures import Text, caches_of, mixed_counts, weighted_sources
+from kzoo.data.mixtures import Mixture, Text, caches_of, weighted_sources
 from kzoo.data.rows import packed_rows, sentence_pair_rows
-from kzoo.data.seeking import FOREVER, endless, finish, in_full_batches, key_of, no_autograph
+from kzoo.data.seeking import FOREVER, finish, in_full_batches, key_of, no_autograph
 from kzoo.errors import InputError, require_positive, require_seq_len
 from kzoo.tokenizers import Tokenizer
 
@@ -34,7 +34,7 @@ def masked_lm(
     weights: Sequence[float] | None = None,
     seed: int = 0,
     cache_dir: str | os.PathLike | None = None,
-) -> tf.data.Dataset:
+) -> Dataset:
     """Full rows of packed documents with fresh masks. The batch at step n depends on `seed` and n alone.
 
     Args:
@@ -60,9 +60,11 @@ def masked_lm(
 
     caches = caches_of(weighted_sources(data, weights, training), tokenizer, cache_dir)
     length = seq_len - 2 - next_sentence
-    sources = [Chunks(cache, length, within_documents(cache, length) if next_sentence else None) for cache in caches]
-    shares = list(weights or [source.per_epoch for source in sources])
-    rows = sum(source.per_epoch for source in sources)
+
+    def chunks_of(cache: TokenCache) -> Chunks:
+        return Chunks(cache, length, within_documents(cache, length) if next_sentence else None)
+
+    mixture = Mixture(caches, chunks_of, weights, batch_size, seed)
 
     def make_batch(step: tf.Tensor, chunks: tf.Tensor) -> tuple[Any, Any, Any]:
         if next_sentence:
@@ -81,24 +83,18 @@ def masked_lm(
             )
         return inputs, targets, used
 
-    @no_autograph
     def from_step(step: int) -> tf.data.Dataset:
-        chunks = mixed_stream(sources, shares, seed, step * batch_size).batch(batch_size, drop_remainder=True)
-        return finish(tf.data.Dataset.zip(tf.data.Dataset.range(step, FOREVER), chunks).map(make_batch))
+        numbered = tf.data.Dataset.zip(tf.data.Dataset.range(step, FOREVER), mixture.batches_from(step))
+        return finish(numbered.map(make_batch))
 
-    steps = math.ceil(rows / batch_size)
+    def one_pass() -> Dataset:
+        return masked_lm(
+            caches, tokenizer, seq_len=seq_len, batch_size=batch_size, training=False, next_sentence=next_sentence
+        )
+
+    metadata = mixture.metadata("masked_lm", seq_len)
     if training:
-        shape: dict[str, Any] = {"seq_len": seq_len, "batch_size": batch_size, "next_sentence": next_sentence}
-        one_pass = functools.partial(masked_lm, caches, tokenizer, training=False, **shape)
-        dataset = endless(from_step, steps, one_pass)
-    else:
-        # Masks are drawn for fixed groups of rows, so that runs compare whatever their batch size.
-        masked = each_once(sources, seed).batch(64).enumerate().map(make_batch).unbatch()
-        dataset = in_full_batches(masked, batch_size, steps)
-    dataset.facts = {
-        "task": "masked_lm",
-        "seq_len": seq_len,
-        "tokens_per_step": batch_size * seq_len,
-        "token_counts": mixed_counts(caches, shares),
-    }
-    return dataset
+        return mixture.training_set(metadata, from_step, one_pass)
+    # Masks are drawn for fixed groups of sequences, so that runs compare whatever their batch size.
+    masked = mixture.each_once().batch(64).enumerate().map(make_batch).unbatch()
+    return Dataset(in_full_batches(masked, batch_size, mixture.steps_per_epoch), metadata)

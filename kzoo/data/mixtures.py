@@ -2,12 +2,16 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from kzoo.data.cache import TokenCache, require_tokenizer, tokenize_corpus
+from kzoo.data.chunks import Chunks, each_once, mixed_stream
+from kzoo.data.dataset import Dataset, Metadata
+from kzoo.data.seeking import endless, no_autograph
 from kzoo.data.streams import tokenize_stream
 from kzoo.errors import InputError
 from kzoo.io import Corpus, ParallelText, Source
@@ -48,7 +52,41 @@ def caches_of(
     return list(map(cached, sources))
 
 
-def mixed_counts(caches: Sequence[TokenCache], shares: Sequence[float]) -> np.ndarray:
-    """How often each id occurs in as many tokens as the caches hold, drawn by these shares."""
-    counts = sum(share * np.array(cache.counts) / cache.tokens for share, cache in zip(shares, caches, strict=True))
-    return np.asarray(counts) * sum(cache.tokens for cache in caches) / sum(shares)
+class Mixture:
+    """What the masked and the causal language model's data share: caches that are cut into chunks and mixed."""
+
+    def __init__(
+        self,
+        caches: Sequence[TokenCache],
+        chunks_of: Callable[[TokenCache], Chunks],
+        weights: Sequence[float] | None,
+        batch_size: int,
+        seed: int,
+    ) -> None:
+        self._caches, self._batch_size, self._seed = caches, batch_size, seed
+        self._sources = [chunks_of(cache) for cache in caches]
+        self.weights = list(weights or [source.per_epoch for source in self._sources])
+        self.steps_per_epoch = math.ceil(sum(source.per_epoch for source in self._sources) / batch_size)
+
+    def batches_from(self, step: int) -> tf.data.Dataset:
+        """Endless batches of chunks, drawn from the sources by their weights."""
+        chunks = mixed_stream(self._sources, self.weights, self._seed, step * self._batch_size)
+        return chunks.batch(self._batch_size, drop_remainder=True)
+
+    def each_once(self) -> tf.data.Dataset:
+        """Every chunk once, not in batches."""
+        return each_once(self._sources, self._seed)
+
+    def training_set(
+        self, metadata: Metadata, from_step: Callable[[int], tf.data.Dataset], one_pass: Callable[[], Dataset]
+    ) -> Dataset:
+        return endless(no_autograph(from_step), metadata, steps_per_epoch=self.steps_per_epoch, one_pass=one_pass)
+
+    def metadata(self, task: str, seq_len: int, **fields: Any) -> Metadata:
+        """Its token counts are those of as many tokens as the caches hold, drawn by the weights."""
+        weighted = zip(self.weights, self._caches, strict=True)
+        frequencies = np.asarray(sum(weight * np.array(cache.counts) / cache.tokens for weight, cache in weighted))
+        counts = frequencies * sum(cache.tokens for cache in self._caches) / sum(self.weights)
+        return Metadata(
+            task, seq_len=seq_len, tokens_per_step=self._batch_size * seq_len, token_counts=counts, **fields
+        )

@@ -1,5 +1,6 @@
 """Batches of images or clips, with labels or with captions. The pixels are held in memory."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -9,6 +10,7 @@ import tensorflow as tf
 
 from kzoo.data.batching import by_length
 from kzoo.data.classification import targets_and_weights
+from kzoo.data.dataset import Dataset, Metadata
 from kzoo.data.pair_rows import decoder_inputs, with_end, with_start
 from kzoo.data.seeking import no_autograph
 from kzoo.errors import InputError, require_positive
@@ -32,7 +34,7 @@ def picture_classification(
     fixed_shapes: bool = False,
     seed: int = 0,
     options: ReadOptions | None = None,
-) -> tf.data.Dataset:
+) -> Dataset:
     """`classification` for images or clips, which are stretched to `size`, the model's `config.size`.
 
     `data` is whatever `kzoo.io.read_labelled_pictures` reads or returns.
@@ -43,18 +45,17 @@ def picture_classification(
         reading = options or ReadOptions()
         part: Any = "train" if training else "valid"
         data = read_labelled_pictures(data, size, reading, target=target, labels=labels, part=part)
-    facts, weights = targets_and_weights(data, labels, class_weights, row_weights)
+    metadata, weights = targets_and_weights(data, labels, class_weights, row_weights)
     key, pixels = "clips" if len(size) == 3 else "images", _stacked(data.texts, size)
 
     def take(index: tf.Tensor) -> tuple[Any, Any]:
-        return {key: tf.gather(pixels, index)}, tf.gather(facts["targets"], index)
+        return {key: tf.gather(pixels, index)}, tf.gather(metadata.targets, index)
 
     lengths = np.ones(len(data), np.int32)
-    dataset = by_length(
-        take, weights, lengths, batch_size=batch_size, training=training, fixed_shapes=fixed_shapes, seed=seed
+    metadata = dataclasses.replace(metadata, reads=key)
+    return by_length(
+        take, weights, lengths, metadata, batch_size=batch_size, training=training, fixed_shapes=fixed_shapes, seed=seed
     )
-    dataset.facts |= facts | {"reads": key, "windows": 1, "paired": False}
-    return dataset
 
 
 @no_autograph
@@ -69,7 +70,7 @@ def captioning(
     fixed_shapes: bool = False,
     seed: int = 0,
     options: ReadOptions | None = None,
-) -> tf.data.Dataset:
+) -> Dataset:
     """One pass over images, stretched to `size`, and their captions, cut at `seq_len` and padded to the longest.
 
     `data` is whatever `kzoo.io.read_captions` reads or returns.
@@ -90,17 +91,16 @@ def captioning(
         return inputs | decoder_inputs(tf.gather(targets, index), tokenizer), tf.gather(targets, index)
 
     weights = mask.numpy().astype(np.float32)
-    dataset = by_length(
+    return by_length(
         take,
         weights,
         np.ones_like(lengths),
+        Metadata("seq2seq", reads="images", seq_len=seq_len),
         batch_size=batch_size,
         training=training,
         fixed_shapes=fixed_shapes,
         seed=seed,
     )
-    dataset.facts |= {"task": "seq2seq", "reads": "images", "seq_len": seq_len, "source_prefix": ""}
-    return dataset
 
 
 def _stacked(pictures: Sequence[Any], size: tuple[int, ...]) -> tf.Tensor:

@@ -5,6 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from kzoo.data.dataset import Dataset, Metadata
+
 FOREVER = 2**62
 
 # No Python branch in a pipeline depends on a tensor, so AutoGraph would only add seconds to the start.
@@ -47,20 +49,7 @@ def in_full_batches(rows: tf.data.Dataset, batch_size: int, steps: int) -> tf.da
     return finish(batches.apply(tf.data.experimental.assert_cardinality(steps)))
 
 
-def seekable(
-    dataset: tf.data.Dataset,
-    from_step: Callable[[int], tf.data.Dataset],
-    steps_per_epoch: int,
-    one_pass: Callable[[], tf.data.Dataset],
-) -> tf.data.Dataset:
-    """Marks a training set: `Trainable.fit` reads the endless `from_step(n)` in its place, and scoring `one_pass()`."""
-    dataset.from_step, dataset.steps_per_epoch, dataset.one_pass = from_step, steps_per_epoch, one_pass
-    return dataset
-
-
-def endless(
-    from_step: Callable[[int], tf.data.Dataset], steps_per_epoch: int, one_pass: Callable[[], tf.data.Dataset]
-) -> tf.data.Dataset:
-    """A `seekable` set that has no end for a plain Keras model either."""
+def endless(from_step: Callable[[int], tf.data.Dataset], metadata: Metadata, **abilities: Any) -> Dataset:
+    """A training set that has no end for a plain Keras model either. `abilities` are arguments of `Dataset`."""
     batches = from_step(0).apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
-    return seekable(batches, from_step, steps_per_epoch, one_pass)
+    return Dataset(batches, metadata, from_step=from_step, **abilities)

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.data.batching import by_length
+from kzoo.data.dataset import Dataset, Metadata
 from kzoo.tokenizers import Tokenizer
 
 DEFAULT_WINDOWS = 16
@@ -79,8 +80,13 @@ def slide_all(tokenizer: Tokenizer, texts: list[str], questions: list[str] | Non
 
 
 def window_batches(
-    windows: Windows, targets: np.ndarray, weights: np.ndarray, targets_by_token: bool, **options: Any
-) -> tf.data.Dataset:
+    windows: Windows,
+    targets: np.ndarray,
+    weights: np.ndarray,
+    metadata: Metadata,
+    targets_by_token: bool,
+    **options: Any,
+) -> Dataset:
     """`options` are those of `by_length`. `weights` are for each text."""
     inputs, all_targets = tf.nest.map_structure(tf.constant, (windows.inputs, targets))
     lengths = windows.inputs["padding_mask"].sum(axis=1)
@@ -92,4 +98,4 @@ def window_batches(
             :, kept
         ] if targets_by_token else chosen
 
-    return by_length(take, weights[windows.rows], lengths, **options)
+    return by_length(take, weights[windows.rows], lengths, metadata, **options)

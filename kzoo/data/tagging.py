@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
-import tensorflow as tf
 
 from kzoo.data.classification import report_cut
+from kzoo.data.dataset import Dataset, Metadata
 from kzoo.data.sliding import DEFAULT_WINDOWS, slide_all, window_batches
 from kzoo.data.windows import check_lengths
 from kzoo.errors import InputError, require_positive
@@ -29,7 +29,7 @@ def tagging(
     fixed_shapes: bool = False,
     seed: int = 0,
     options: ReadOptions | None = None,
-) -> tf.data.Dataset:
+) -> Dataset:
     """One pass over tagged sentences, each in up to `windows` overlapping rows. The rest is as for `classification`.
 
     A word's first token has its tag, and its further ones the tag that goes on from that. So a tagger also knows
@@ -62,9 +62,8 @@ def tagging(
 
     weights = np.ones(len(data), np.float32) if row_weights is None else np.asarray(row_weights, np.float32)
     batching = {"batch_size": batch_size, "training": training, "fixed_shapes": fixed_shapes, "seed": seed}
-    dataset = window_batches(found, targets, weights, targets_by_token=True, **batching)
-    dataset.facts |= {"task": "tagger", "seq_len": seq_len, "windows": windows, "labels": labels}
-    return dataset
+    metadata = Metadata("tagger", seq_len=seq_len, windows=windows, labels=tuple(labels))
+    return window_batches(found, targets, weights, metadata, targets_by_token=True, **batching)
 
 
 def word_starts(words: Sequence[str]) -> np.ndarray:

@@ -12,6 +12,7 @@ import tensorflow as tf
 from kzoo.data.buckets import MOST_BUCKETS, choose_buckets, filter_lengths
 from kzoo.data.cache import TokenCache, require_tokenizer
 from kzoo.data.chunks import Chunks, taking_turns
+from kzoo.data.dataset import Dataset, Metadata
 from kzoo.data.mixtures import weighted_sources
 from kzoo.data.pair_rows import last_tokens, pair_batch, with_start
 from kzoo.data.pairs import count_lengths, find_pairs, tokenize_pairs
@@ -41,7 +42,7 @@ def translation(
     source_prefix: str = "",
     seed: int = 0,
     cache_dir: str | os.PathLike | None = None,
-) -> tf.data.Dataset:
+) -> Dataset:
     """Pairs of like length, in a few shapes of batch. The batch at step n depends on `seed` and n alone.
 
     Args:
@@ -68,19 +69,17 @@ def translation(
     if ratio and not ratio > 1:
         raise InputError(f"max_ratio must be above 1, not {ratio}.")
 
-    def one_pass(keep_end: bool = False) -> tf.data.Dataset:
+    def one_pass(keep_end: bool = False) -> Dataset:
         if any(isinstance(source, TokenCache) for source in texts):
             raise InputError("Pairs are scored from their text, not from a cache.")
         pairs = (pair for source in texts for pair in source)  # type: ignore[union-attr]
         return scoring_batches(pairs, tokenizer, seq_len, batch_size or 64, fixed_shapes, source_prefix, keep_end)
 
-    def for_any_model(dataset: tf.data.Dataset) -> tf.data.Dataset:
-        # Only the model knows which end of a long source it reads.
-        dataset.keeping_ends = functools.cache(lambda: one_pass(keep_end=True))
-        return dataset
-
+    # Only the model knows which end of a long source it reads.
+    keeping_ends = functools.cache(lambda: one_pass(keep_end=True))
     if not training:
-        return for_any_model(one_pass())
+        batches_once = one_pass()
+        return Dataset(batches_once, batches_once.metadata, keeping_ends=keeping_ends)
     caches = [
         require_tokenizer(x, tokenizer, tokenizer.copy_places)
         if isinstance(x, TokenCache)
@@ -113,17 +112,16 @@ def translation(
         return finish(taking_turns(batches, [stream.per_epoch for stream in streams], step))
 
     steps = math.ceil(sum(stream.per_epoch for stream in streams) - 1e-9)
-    dataset = for_any_model(endless(from_step, steps, one_pass))
-    dataset.facts = {
-        "task": "seq2seq",
-        "seq_len": seq_len,
-        "source_prefix": source_prefix,
-        "tokens_per_step": float(everything[:, :2].sum(axis=1) @ everything[:, 2]) / steps,
-        "turns": turns,
-        "pairs": int(everything[:, 2].sum()),
-        "shapes": list(dict.fromkeys((stream.rows, *stream.widths) for stream in streams)),
-    }
-    return dataset
+    metadata = Metadata(
+        "seq2seq",
+        seq_len=seq_len,
+        source_prefix=source_prefix,
+        tokens_per_step=float(everything[:, :2].sum(axis=1) @ everything[:, 2]) / steps,
+        turns=turns,
+        pairs=int(everything[:, 2].sum()),
+        shapes=tuple(dict.fromkeys((stream.rows, *stream.widths) for stream in streams)),
+    )
+    return endless(from_step, metadata, steps_per_epoch=steps, one_pass=one_pass, keeping_ends=keeping_ends)
 
 
 @no_autograph
@@ -135,7 +133,7 @@ def scoring_batches(
     fixed_shapes: bool = False,
     source_prefix: str = "",
     keep_end: bool = False,
-) -> tf.data.Dataset:
+) -> Dataset:
     """Every pair once, shortest first. With `keep_end`, a source that is too long loses its start."""
     pairs = sorted(pairs, key=lambda pair: len(pair[1]))
     sides = tokenizer.for_copying([source_prefix + source for source, _ in pairs], [target for _, target in pairs])
@@ -153,9 +151,8 @@ def scoring_batches(
         )
         return inputs, labels, weights * is_row[:, None]
 
-    dataset = finish(tf.data.Dataset.range(sources.shape[0]).batch(batch_size).map(make_batch))
-    dataset.facts = {"task": "seq2seq", "seq_len": seq_len, "source_prefix": source_prefix}
-    return dataset
+    batches = finish(tf.data.Dataset.range(sources.shape[0]).batch(batch_size).map(make_batch))
+    return Dataset(batches, Metadata("seq2seq", seq_len=seq_len, source_prefix=source_prefix))
 
 
 class _Stream(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from kzoo.data.dataset import Metadata
 from kzoo.decoding import Options, search
 from kzoo.decoding.window import with_window
 from kzoo.layers.part import Tensor, register
@@ -50,8 +51,8 @@ class CausalLM(Generator):
         loss, accuracy = class_terms(targets, logits, weights)
         return {"loss": loss}, {"accuracy": accuracy}
 
-    def _require_suitable(self, facts: dict[str, Any]) -> None:
-        if self.carried_size and not facts["in_order"]:
+    def _require_suitable(self, metadata: Metadata) -> None:
+        if self.carried_size and not metadata.in_order:
             log.warning("Each row starts from an empty state. To carry it on, use kzoo.data.causal_lm(in_order=True).")
 
     def default_limits(self, ids: tf.RaggedTensor) -> Tensor:

@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras import ops
 
 from kzoo import layers
+from kzoo.data.dataset import Metadata
 from kzoo.data.windows import check_lengths, classifier_inputs, is_cut
 from kzoo.errors import InputError
 from kzoo.layers.dropout import Dropout
@@ -118,18 +119,18 @@ class Classifier(FineTuned):
             loss, accuracy = class_terms(targets, logits, weights)
         return {"loss": loss}, {"accuracy": accuracy}
 
-    def _require_suitable(self, facts: dict[str, Any]) -> None:
-        found, own = (facts.get("target"), facts.get("labels") or None), (self.target, self.labels)
+    def _require_suitable(self, metadata: Metadata) -> None:
+        found, own = (metadata.target, list(metadata.labels or ()) or None), (self.target, self.labels)
         if found != own:
             raise InputError(
                 f"The data's targets are {found}, and the classifier's are {own}. Read it with "
                 "kzoo.data.classification(..., labels=classifier.labels, target=classifier.target)."
             )
 
-    def _learn(self, facts: dict[str, Any]) -> None:
-        self.windows, self.paired = facts["windows"], facts["paired"]
-        if self.labels is None and self.target_mean is None:
-            self.target_mean, self.target_std = float(np.mean(facts["targets"])), float(np.std(facts["targets"])) or 1.0
+    def _learn(self, metadata: Metadata) -> None:
+        self.windows, self.paired = metadata.windows, metadata.paired
+        if self.labels is None and self.target_mean is None and metadata.targets is not None:
+            self.target_mean, self.target_std = float(np.mean(metadata.targets)), float(np.std(metadata.targets)) or 1.0
             self.train_function = self.test_function = self.predict_function = None
 
     def answer(self, text: Tensor, pair: Tensor | None = None) -> dict[str, Tensor]:

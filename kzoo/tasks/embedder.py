@@ -4,6 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from kzoo.data.dataset import Dataset, Metadata
 from kzoo.data.windows import classifier_inputs, is_cut
 from kzoo.errors import InputError
 from kzoo.layers.part import Tensor, register
@@ -68,12 +69,12 @@ class Embedder(FineTuned):
         ours, theirs = (tf.math.l2_normalize(tf.cast(x, tf.float32), axis=1) for x in (logits, targets))
         return {"loss": weighted_term(1 - tf.reduce_sum(ours * theirs, axis=1), weights)}, {}
 
-    def _check(self, data: Any) -> dict[str, Any]:
-        if getattr(data, "facts", {}).get("task", self.kind) != self.kind:
+    def _check(self, data: Any) -> Metadata | None:
+        if isinstance(data, Dataset) and not data.has_other_targets and data.metadata.task != self.kind:
             raise InputError(
                 "An Embedder trains on inputs and target vectors. For labels, put a Classifier on its backbone."
             )
-        return {}
+        return None
 
     def answer(self, text: Tensor, pair: Tensor | None = None) -> dict[str, Tensor]:
         if pair is not None:

@@ -7,6 +7,7 @@ import tensorflow as tf
 from keras import ops
 
 from kzoo import layers
+from kzoo.data.dataset import Metadata
 from kzoo.data.windows import classifier_inputs, is_cut
 from kzoo.errors import InputError
 from kzoo.layers.part import Tensor, register
@@ -84,11 +85,11 @@ class MaskedLM(TokenTask):
             losses[f"{prefix}loss"], metrics[f"{prefix}accuracy"] = terms
         return losses, metrics
 
-    def _learn(self, facts: dict[str, Any]) -> None:
-        if not np.any(self.output_bias.numpy()):
+    def _learn(self, metadata: Metadata) -> None:
+        if metadata.token_counts is not None and not np.any(self.output_bias.numpy()):
             # A new head starts at the unigram loss, and spends no steps on learning how common each token is.
             counts = np.ones(self.backbone.config.vocab_size)
-            counts[: len(facts["token_counts"])] += facts["token_counts"]
+            counts[: len(metadata.token_counts)] += metadata.token_counts
             self.output_bias.assign(np.log(counts) - np.log(counts).mean())
 
     def answer(self, text: Tensor, pair: Tensor | None = None) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ import tensorflow as tf
 from keras import ops
 
 from kzoo import layers
+from kzoo.data.dataset import Metadata
 from kzoo.data.sliding import Windows, slide
 from kzoo.data.windows import check_lengths
 from kzoo.layers.dropout import Dropout
@@ -45,8 +46,8 @@ class Pointing(FineTuned):
         """Ids tell no place in a text, so this gives the `logits`, with zeros at padding."""
         return {"logits": tf.where(inputs["padding_mask"][..., None], self(inputs), 0.0)}
 
-    def _learn(self, facts: dict[str, Any]) -> None:
-        self.windows = facts["windows"]
+    def _learn(self, metadata: Metadata) -> None:
+        self.windows = metadata.windows
 
     def _slide(self, text: Tensor, question: Tensor | None = None) -> Windows:
         tokenizer: Any = self.tokenizer

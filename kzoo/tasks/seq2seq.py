@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
+from kzoo.data.dataset import Dataset, Metadata
 from kzoo.data.pair_rows import last_tokens, needed_width, source_inputs, with_end, with_start
 from kzoo.decoding import Options, search
 from kzoo.decoding.constraints import certainly
@@ -67,16 +68,16 @@ class Seq2Seq(Generator):
         loss, accuracy, added = smoothed_class_terms(targets, logits, weights, self.backbone.config.label_smoothing)
         return {"loss": loss, "smoothing": added}, {"accuracy": accuracy}
 
-    def _require_suitable(self, facts: dict[str, Any]) -> None:
-        if facts["source_prefix"] != self.source_prefix:
+    def _require_suitable(self, metadata: Metadata) -> None:
+        if metadata.source_prefix != self.source_prefix:
             raise InputError(
-                f"The data's source_prefix is {facts['source_prefix']!r}, and the model's is {self.source_prefix!r}. "
+                f"The data's source_prefix is {metadata.source_prefix!r}, and the model's is {self.source_prefix!r}. "
                 "Give both the same."
             )
 
-    def _learn(self, facts: dict[str, Any]) -> None:
-        self._is_bucketed = "shapes" in facts
-        self.turns = facts.get("turns") or self.turns
+    def _learn(self, metadata: Metadata) -> None:
+        self._is_bucketed = metadata.shapes is not None
+        self.turns = metadata.turns or self.turns
 
     def _prefers_xla(self, one_shape: bool, training: bool) -> bool:
         return one_shape or (training and self._is_bucketed)
@@ -103,7 +104,7 @@ class Seq2Seq(Generator):
         return (self.turns or 1) > 1 and not (self.source_prefix or self.backbone.copies)
 
     def _for_scoring(self, data: Any) -> Any:
-        return super()._for_scoring(data.keeping_ends() if self.keeps_end and hasattr(data, "keeping_ends") else data)
+        return super()._for_scoring(data.keeping_ends() if self.keeps_end and isinstance(data, Dataset) else data)
 
     def read(self, text: Tensor) -> tf.RaggedTensor:
         tokenizer: Any = self.tokenizer

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.data.answering import ANSWERING_SEQ_LEN, answer_places, answer_spans
+from kzoo.data.dataset import Metadata
 from kzoo.data.sliding import DEFAULT_WINDOWS, Windows
 from kzoo.errors import InputError
 from kzoo.io import Questions
@@ -62,9 +63,9 @@ class SpanAnswerer(Pointing):
         loss, accuracy = class_terms(targets, tf.transpose(logits, (0, 2, 1)), weights)
         return {"loss": loss}, {"accuracy": accuracy}
 
-    def _learn(self, facts: dict[str, Any]) -> None:
-        super()._learn(facts)
-        self.can_abstain = facts["can_abstain"]
+    def _learn(self, metadata: Metadata) -> None:
+        super()._learn(metadata)
+        self.can_abstain = metadata.can_abstain
 
     def answer(self, text: Tensor, pair: Tensor | None = None) -> dict[str, Tensor]:
         """The `answer` to each question in `text`, its `start` and `end` in the context `pair`, and its `score`."""

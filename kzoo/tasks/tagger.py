@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kzoo.data.dataset import Metadata
 from kzoo.data.sliding import DEFAULT_WINDOWS
 from kzoo.data.tagging import word_starts
 from kzoo.errors import InputError
@@ -54,10 +55,10 @@ class Tagger(Pointing):
         loss, accuracy = class_terms(targets, logits, weights)
         return {"loss": loss}, {"accuracy": accuracy}
 
-    def _require_suitable(self, facts: dict[str, Any]) -> None:
-        if facts["labels"] != self.labels:
+    def _require_suitable(self, metadata: Metadata) -> None:
+        if (labels := list(metadata.labels or ())) != self.labels:
             raise InputError(
-                f"The data's tags are {facts['labels']}, and the tagger's are {self.labels}. Read it with "
+                f"The data's tags are {labels}, and the tagger's are {self.labels}. Read it with "
                 "kzoo.data.tagging(..., labels=tagger.labels)."
             )
 

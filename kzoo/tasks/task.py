@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.data.classification import report_cut
+from kzoo.data.dataset import Dataset, Metadata
 from kzoo.errors import InputError, require_seq_len
 from kzoo.layers.part import Tensor
 from kzoo.models import Backbone, preset_names
@@ -97,9 +98,9 @@ class Task(Trainable):
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """Keras's `fit`. The task takes on the `seq_len` of kzoo's data sets, so that `infer` cuts texts alike."""
         self._check(kwargs.get("validation_data"))
-        if facts := self._check(x):
-            self._learn(facts)
-            before, self.seq_len = self.seq_len, facts.get("seq_len", self.seq_len)
+        if metadata := self._check(x):
+            self._learn(metadata)
+            before, self.seq_len = self.seq_len, metadata.seq_len or self.seq_len
             if before not in (self.seq_len, DEFAULT_SEQ_LEN, self.backbone.config.max_length):
                 log.warning("The model's seq_len was %d, and is now the data's: %d.", before, self.seq_len)
         return super().fit(x, y, *args, **kwargs)
@@ -108,20 +109,22 @@ class Task(Trainable):
         self._check(x)
         return super().evaluate(x, *args, **kwargs)
 
-    def _check(self, data: Any) -> dict[str, Any]:
-        """The facts that one of kzoo's data sets carries, after checking that they suit the task."""
-        if facts := getattr(data, "facts", {}):
-            if facts["task"] != self.kind:
-                raise InputError(f"A {type(self).__name__} trains on the batches of kzoo.data.{self.data_function}.")
-            if (held := facts.get("reads", "text")) != self.backbone.config.reads:
-                raise InputError(f"The batches hold {held}, and the model reads {self.backbone.config.reads}.")
-            self._require_suitable(facts)
-        return facts
+    def _check(self, data: Any) -> Metadata | None:
+        """The metadata of a `kzoo.data.Dataset`, after checking that it suits the task."""
+        if not isinstance(data, Dataset) or data.has_other_targets:
+            return None
+        metadata = data.metadata
+        if metadata.task != self.kind:
+            raise InputError(f"A {type(self).__name__} trains on the batches of kzoo.data.{self.data_function}.")
+        if metadata.reads != self.backbone.config.reads:
+            raise InputError(f"The batches hold {metadata.reads}, and the model reads {self.backbone.config.reads}.")
+        self._require_suitable(metadata)
+        return metadata
 
-    def _require_suitable(self, facts: dict[str, Any]) -> None:
+    def _require_suitable(self, metadata: Metadata) -> None:
         """Refuses data that was made for this kind of task, but not for this one."""
 
-    def _learn(self, facts: dict[str, Any]) -> None:
+    def _learn(self, metadata: Metadata) -> None:
         """Takes from the training data what the task needs to know of it."""
 
     def _prefers_xla(self, one_shape: bool, training: bool) -> bool:

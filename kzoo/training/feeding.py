@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from kzoo.errors import InputError
 from kzoo.training.run import Run
+from kzoo.training.seekable import SeekableDataset, as_plain, is_endless
 
 Arguments = dict[str, Any]  # those of `keras.Model.fit`
 
@@ -48,7 +49,7 @@ def as_dataset(arguments: Arguments, seed: int) -> Arguments:
         options.autotune.enabled = False  # its thread can hold up the end of an iterator for a minute
         return batches.prefetch(2).with_options(options)
 
-    return arguments | changes | {"x": types.SimpleNamespace(from_step=from_step, steps_per_epoch=steps)}
+    return arguments | changes | {"x": SeekableDataset(from_step(0), from_step=from_step, steps_per_epoch=steps)}
 
 
 def _as_arrays(value: Any) -> Any:
@@ -60,9 +61,19 @@ def _as_arrays(value: Any) -> Any:
 
 def for_scoring(data: Any) -> Any:
     """One of kzoo's training sets is shuffled, and may be endless, so this takes its single pass in order."""
-    if hasattr(data, "one_pass"):
+    if isinstance(data, SeekableDataset):
         data = data.one_pass()
-    return same_on_every_worker(data) if isinstance(data, tf.data.Dataset) else data
+    if not isinstance(data, tf.data.Dataset):
+        return data
+    batches = same_on_every_worker(data)
+    if is_endless(data):  # so that `require_an_end` still knows
+        return batches.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
+    return batches
+
+
+def require_an_end(data: Any, steps: int | None) -> None:
+    if steps is None and is_endless(data):
+        raise InputError("This data set never ends, so scoring it needs steps, or validation_steps in fit.")
 
 
 def _as_tensor(array: Any) -> tf.Tensor:
@@ -72,11 +83,13 @@ def _as_tensor(array: Any) -> tf.Tensor:
 
 def steps_per_epoch(arguments: Arguments, must_know: bool) -> int | None:
     data = arguments["x"]
-    if steps := arguments["steps_per_epoch"] or getattr(data, "steps_per_epoch", None):
-        return steps
+    if arguments["steps_per_epoch"]:
+        return arguments["steps_per_epoch"]
+    if isinstance(data, SeekableDataset) and data.steps_per_epoch:
+        return data.steps_per_epoch
     if isinstance(data, tf.data.Dataset):
         size = int(data.cardinality())
-        if size == tf.data.INFINITE_CARDINALITY:
+        if is_endless(data):
             raise InputError("This data set never ends, so fit needs steps_per_epoch.")
         if size == tf.data.UNKNOWN_CARDINALITY:  # a schedule or a checkpoint is worth one pass to count it
             return int(data.reduce(0, lambda count, _: count + 1)) or None if must_know else None
@@ -92,13 +105,18 @@ def steps_per_epoch(arguments: Arguments, must_know: bool) -> int | None:
 def seek(arguments: Arguments, run: Run, resumable: bool) -> Arguments:
     """kzoo's data sets jump to the run's step. If the run is `resumable`, a user's own is read up to there."""
     data, steps, step = arguments["x"], run.steps_per_epoch, run.step - run.start
-    if hasattr(data, "from_step"):
-        if arguments["class_weight"] and isinstance(data, tf.data.Dataset):
-            raise InputError("kzoo's data sets carry their own weights: use classification(..., class_weights=).")
+    if isinstance(data, SeekableDataset) and data.can_seek:
+        if arguments["class_weight"] and isinstance(data.element_spec, tuple) and len(data.element_spec) == 3:
+            raise InputError(
+                "class_weight cannot be used with batches that carry their own weights. "
+                "Give sample_weight alone, or use kzoo.data.classification(..., class_weights=)."
+            )
         # A later fit reads on from an earlier one, but an epoch that is a whole pass starts at the head of one.
         start = -(-run.start // steps) * steps if steps and steps == data.steps_per_epoch else run.start
         data = data.from_step(start + step)
     elif isinstance(data, tf.data.Dataset):
+        if isinstance(data, SeekableDataset):
+            data.report_lost_seeking()
         if steps and (resumable or not arguments["steps_per_epoch"]):
             data = data.repeat().skip(step if resumable else 0)
     elif resumable and isinstance(data, types.GeneratorType) and steps:
@@ -112,7 +130,7 @@ def seek(arguments: Arguments, run: Run, resumable: bool) -> Arguments:
 
 def same_on_every_worker(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """By default workers would divide the files among them, and so train on other batches than one device."""
-    policies = tf.data.experimental.AutoShardPolicy
+    dataset, policies = as_plain(dataset), tf.data.experimental.AutoShardPolicy
     if dataset.options().experimental_distribute.auto_shard_policy != policies.AUTO:
         return dataset
     options = tf.data.Options()

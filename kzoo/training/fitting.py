@@ -18,6 +18,7 @@ def fitting(model: Any, *args: Any, **kwargs: Any) -> Iterator[feeding.Arguments
     bound.apply_defaults()
     arguments = feeding.as_dataset({k: v for k, v in bound.arguments.items() if k != "self"}, model.seed)
     arguments["validation_data"] = model._for_scoring(arguments["validation_data"])
+    feeding.require_an_end(arguments["validation_data"], arguments["validation_steps"])
     callbacks = _ordered(arguments["callbacks"])
     checkpoint = callbacks[-1] if callbacks and isinstance(callbacks[-1], Checkpoint) else None
 

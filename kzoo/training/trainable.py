@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from kzoo.errors import InputError
 from kzoo.training.carrying import CARRIED, rows_in_order
-from kzoo.training.feeding import for_scoring
+from kzoo.training.feeding import for_scoring, require_an_end
 from kzoo.training.fitting import fitting
 from kzoo.training.keras_internals import NoSymbolicBuild
 from kzoo.training.keras_losses import compiled_loss_term
@@ -151,10 +151,14 @@ class Trainable(NoSymbolicBuild, keras.Model):
             return super().fit(**arguments)
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return super().evaluate(self._for_scoring(x), *args, **kwargs)
+        x = self._for_scoring(x)
+        require_an_end(x, args[4] if len(args) > 4 else kwargs.get("steps"))
+        return super().evaluate(x, *args, **kwargs)
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().predict(self._for_scoring(x), *args, **kwargs)
+        x = self._for_scoring(x)
+        require_an_end(x, args[2] if len(args) > 2 else kwargs.get("steps"))
+        return super().predict(x, *args, **kwargs)
 
     def _for_scoring(self, data: Any) -> Any:
         return for_scoring(data)

@@ -84,4 +84,4 @@ def _on_raw_text(model: Any, options: Options) -> dict[str, Any]:
         ),
     )
     model.compile(precision=options.precision)
-    return score_tokens(model, batches, batches.facts.get("bytes_per_token"))
+    return score_tokens(model, batches, batches.metadata.bytes_per_token)

@@ -34,7 +34,7 @@ def run(options: Options) -> None:
     shape = text.shape | {"in_order": bool(model.carried_size)}
     data = kzoo.data.causal_lm(text.train, tokenizer, weights=text.weights, seed=options.seed, **shape)
     held_out = kzoo.data.causal_lm(text.valid, tokenizer, training=False, **shape)
-    bytes_per_token = held_out.facts["bytes_per_token"]
+    bytes_per_token = held_out.metadata.bytes_per_token
     prompt = _opening(held_out, tokenizer) if options.prompt is None else options.prompt
 
     def sample() -> str:
@@ -49,7 +49,7 @@ def run(options: Options) -> None:
 
     with folder.claim(options, text.settings(options), text.strategy) as path:
         training.compile_task(model, options, options.seed)
-        baseline = raw_text.unigram_loss(data.facts["token_counts"], held_out.facts["token_counts"])
+        baseline = raw_text.unigram_loss(data.metadata.token_counts, held_out.metadata.token_counts)
         budget, validation = raw_text.plan(options, data, held_out, score)
         training.fit(
             model, data, options, path, budget, validation, baseline=baseline, ends_on_all=lambda: model.run.is_over

@@ -61,7 +61,7 @@ def translation_material(options: Options, origin: Origin) -> Material:
     data = kzoo.data.translation(
         train, tokenizer, seq_len=origin.seq_len, fixed_shapes=bool(options.tpu), seed=options.seed, **chosen
     )
-    shapes = ", ".join(f"{rows} x ({source} + {target})" for rows, source, target in data.facts["shapes"])
+    shapes = ", ".join(f"{rows} x ({source} + {target})" for rows, source, target in data.metadata.shapes)
     log.info("Batches: %s an epoch, as rows x (source + target tokens): %s", f"{data.steps_per_epoch:,}", shapes)
     return Material(tokenizer, data, valid, {"train": [cache.fingerprint for cache in train], **chosen}, are_dialogues)
 

@@ -40,7 +40,7 @@ def run(options: Options) -> None:
 
     with folder.claim(options, text.settings(options) | masking, text.strategy) as path:
         training.compile_task(model, options, options.seed)
-        counts = data.facts["token_counts"], held_out.facts["token_counts"]
+        counts = data.metadata.token_counts, held_out.metadata.token_counts
         baseline = raw_text.unigram_loss(*counts, tokenizer.special_ids)
         budget, validation = raw_text.plan(options, data, held_out, lambda batches: score_tokens(model, batches))
         rate, before = options.mask_rate or TRAINING_MASK_RATE, {}

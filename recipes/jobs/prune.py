@@ -50,7 +50,7 @@ def run(options: Options) -> None:
     settings = {
         "model": open_model(options.model).fingerprint(),
         "data": trial.fingerprint,
-        "seq_len": trial.batches.facts["seq_len"],
+        "seq_len": trial.batches.metadata.seq_len,
         **{name: getattr(options, name) for name in ("remove", "method", "ranking_steps", "batch_size")},
         **training.optimizer_settings(options),
     }

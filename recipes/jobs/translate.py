@@ -58,7 +58,7 @@ def run(options: Options) -> None:
     with folder.claim(options, settings, strategy) as path:
         is_short = (options.steps or math.inf) <= _SHORT_STEPS or (options.minutes or math.inf) <= _SHORT_MINUTES
         training.compile_task(model, options, options.seed, jit_compile=False if is_short and is_text else "auto")
-        if not is_short and (shapes := len(data.facts.get("shapes", ()))) > 1:
+        if not is_short and (shapes := len(data.metadata.shapes or ())) > 1:
             log.info("The first steps are slow: each of the %d shapes of batch is compiled when it first comes", shapes)
         metric, epoch = options.best_metric, data.steps_per_epoch
         budget = Budget(options, epoch, (origin.epochs or _DEFAULT_EPOCHS) * epoch, len(pairs.valid) / 10)

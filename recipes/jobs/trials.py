@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import kzoo
 from kzoo import InputError
+from kzoo.data import Metadata
 from kzoo.data.batching import by_length
 from kzoo.data.windows import classifier_inputs
 from kzoo.io import Corpus, read_inputs
@@ -131,6 +132,8 @@ def _on_own_vectors(model: Any, options: Options) -> Trial:
 
     weights, lengths = np.ones(len(train), np.float32), np.minimum(ids.row_lengths(), model.seq_len)
     size = options.batch_size or _ROWS
-    batches = by_length(take, weights, lengths, batch_size=size, training=True, fixed_shapes=False, seed=options.seed)
-    batches.facts |= {"task": model.kind, "seq_len": model.seq_len}
+    metadata = Metadata(model.kind, seq_len=model.seq_len)
+    batches = by_length(
+        take, weights, lengths, metadata, batch_size=size, training=True, fixed_shapes=False, seed=options.seed
+    )
     return Trial(batches, "cosine", score, lambda model: model.infer(valid[:_TIMED_ROWS]), setup.digest([train, valid]))

@@ -69,7 +69,8 @@ def fit(
     mode = "min" if validation.lower_is_better else "max"
     checkpoint = Checkpoint(folder, options.checkpoint_every, monitor=f"val_{validation.metric}", mode=mode)  # type: ignore[arg-type]
     with console.progress() as show:
-        progress = Progress(show, data.facts["tokens_per_step"], data.facts.get("reads", "tokens"))
+        reads = data.metadata.reads
+        progress = Progress(show, data.metadata.tokens_per_step, "tokens" if reads == "text" else reads)
         callbacks = [budget, *others, validation, checkpoint]
         if is_chief(model.distribute_strategy):
             callbacks.insert(1, progress)
