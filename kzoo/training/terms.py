@@ -9,9 +9,11 @@ from kzoo.errors import InputError
 Tensor = Any
 Terms = dict[str, tuple[Tensor, Tensor]]
 
+_TIE_PENALTY = 1e-30  # a normal float32, yet far below the rounding of any loss that it is added to
+
 
 def weighted_term(values: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The term of a weighted mean. Weights may lack trailing axes: one for each row will do."""
+    """The term of a weighted mean. Weights may lack trailing axes: one for each example will do."""
     weights = _broadcast(weights, values)
     return tf.reduce_sum(tf.cast(values, "float32") * weights), tf.reduce_sum(weights)
 
@@ -28,8 +30,8 @@ def _broadcast(weights: Tensor | None, values: Tensor) -> Tensor:
 def class_terms(targets: Tensor, logits: Tensor, weights: Tensor | None = None) -> tuple[Any, Any]:
     """The cross-entropy and the accuracy of logits [..., C] against integer targets [...].
 
-    A negative target, such as Transformers' -100, is not scored. One of C or more makes the loss NaN, since
-    compiled code cannot raise.
+    The accuracy is that of the argmax, so the first of several equal logits is the prediction. A negative target, such
+    as Transformers' -100, is not scored. One of C or more makes the loss NaN, since compiled code cannot raise.
     """
     return smoothed_class_terms(targets, logits, weights, 0.0)[:2]
 
@@ -37,7 +39,7 @@ def class_terms(targets: Tensor, logits: Tensor, weights: Tensor | None = None) 
 def smoothed_class_terms(
     targets: Tensor, logits: Tensor, weights: Tensor | None, smoothing: float
 ) -> tuple[Any, Any, Any]:
-    """`class_terms`, and what moving the share `smoothing` of each target evenly onto all classes adds to the loss."""
+    """`class_terms`, and what label smoothing adds to the loss. `smoothing` is the fraction spread over all classes."""
     classes, shape = logits.shape[-1] or tf.shape(logits)[-1], tf.shape(logits)[:-1]
     if not targets.shape[: logits.shape.rank - 1].is_compatible_with(logits.shape[:-1]):
         raise InputError(f"Targets of shape {targets.shape} do not fit logits of shape {logits.shape}.")
@@ -47,7 +49,10 @@ def smoothed_class_terms(
     flat = tf.reshape(logits, (-1, classes))
     shifted = flat - tf.stop_gradient(tf.reduce_max(flat, axis=-1, keepdims=True))
     # A comparison, not a gather or an argmax: XLA fuses it and its gradient into passes that it makes anyway.
-    target = tf.reduce_sum(tf.where(tf.range(classes) == tf.reshape(targets, (-1, 1)), shifted, 0.0), axis=-1)
+    # The same sum breaks ties. An earlier class with the highest logit pushes the target's just below 0.
+    index, wanted = tf.range(classes), tf.reshape(targets, (-1, 1))
+    penalties = tf.where((index < wanted) & (shifted == 0), -_TIE_PENALTY, 0.0)
+    target = tf.reduce_sum(tf.where(index == wanted, shifted, penalties), axis=-1)
     losses = tf.reshape(tf.math.log(tf.reduce_sum(tf.exp(shifted), axis=-1)) - target, shape)
     losses += tf.where((targets >= classes) & (weights != 0), float("nan"), 0.0)
     is_right, added = target >= 0, smoothing * (target - tf.reduce_mean(shifted, axis=-1))
