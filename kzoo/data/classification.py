@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -87,16 +87,31 @@ def targets_and_weights(
 
 
 def encode_targets(examples: Examples, labels: Sequence[str]) -> np.ndarray:
-    """Class numbers [B], rows of 0 and 1 [B, C], or numbers [B]."""
+    """Class numbers [B], multi-hot vectors [B, C], or numbers [B]."""
     if examples.target == "number":
         return np.array(examples.targets, np.float32)
+    return target_encoder(examples, labels)(np.arange(len(examples)))
+
+
+def target_encoder(examples: Examples, labels: Sequence[str]) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from some examples' indices to their class numbers [B] or multi-hot vectors [B, C]."""
     if unknown := sorted(set(examples.labels) - set(labels)):
-        raise InputError(f"The data has labels that the model lacks: {unknown}. The model's are {list(labels)}.")
+        raise InputError(
+            f"The data has labels that the model lacks: [{listing(list(map(repr, unknown)))}]. "
+            f"The model's are [{listing(list(map(repr, labels)))}]."
+        )
     targets: list[Any] = examples.targets
-    if examples.target == "labels":
-        return np.array([[label in row for label in labels] for row in targets], np.float32)
     number = {label: index for index, label in enumerate(labels)}
-    return np.array([number[label] for label in targets], np.int32)
+
+    def encode(indices: np.ndarray) -> np.ndarray:
+        if examples.target == "label":
+            return np.array([number[targets[index]] for index in indices], np.int32)
+        vectors = np.zeros((len(indices), len(labels)), np.float32)
+        for vector, index in zip(vectors, indices, strict=True):
+            vector[[number[label] for label in targets[index]]] = 1
+        return vectors
+
+    return encode
 
 
 def report_cut(cut: int, rows: int, seq_len: int, windows: int) -> None:

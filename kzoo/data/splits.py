@@ -39,7 +39,7 @@ def split_rows(examples: Examples, share: float, seed: int = 0) -> tuple[list[in
         for index in random.permutation(len(members))[1:]:
             taken = collections.Counter(label for row in members[index] for label in labels_of[row])
             if wanted > 0 and all(in_training[label] > count for label, count in taken.items()):
-                in_training -= taken
+                in_training.subtract(taken)
                 held += members[index]
                 wanted -= len(members[index])
     if not held:

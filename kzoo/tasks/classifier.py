@@ -1,6 +1,6 @@
 """Classification and regression, of one text, a pair, a picture or a row of vectors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -16,6 +16,7 @@ from kzoo.layers.dropout import Dropout
 from kzoo.layers.part import Tensor, register
 from kzoo.models import Encoder
 from kzoo.models.backbone import as_inputs
+from kzoo.tasks.columns import columns_for, spec_for
 from kzoo.tasks.fine_tuned import FineTuned, checked_labels
 from kzoo.tokenizers import Tokenizer
 from kzoo.training.terms import Terms, class_terms, weighted_term
@@ -147,6 +148,31 @@ class Classifier(FineTuned):
         probabilities = tf.sigmoid(logits) if self.multi_label else tf.nn.softmax(logits)
         label = tf.gather(tf.constant(list(self.labels)), tf.argmax(logits, axis=1))
         return {"label": label, "score": tf.reduce_max(probabilities, axis=1), "probabilities": probabilities}
+
+    def _for_each_batch(
+        self,
+        texts: Any,
+        pairs: Any,
+        consume: Callable[[np.ndarray, np.ndarray], None],
+        *,
+        batch_size: int = 32,
+        precision: str = "float32",
+    ) -> None:
+        """Runs `infer`'s batches, and hands `consume` each one's example numbers [B] and probabilities [B, C].
+
+        Nothing is kept, since the probabilities of all examples may not fit in memory.
+        """
+        config = self.backbone.config
+        columns, _ = columns_for(config, texts, pairs)
+        function = self.answer if config.reads == "text" else self.answer_arrays
+        traced = self._traced(len(columns), function, [spec_for(config)] * len(columns), precision)
+
+        def answer(*batch: Tensor) -> dict[str, Tensor]:
+            answers = traced(*batch[:-1])
+            consume(batch[-1].numpy(), answers["probabilities"].numpy())
+            return {"is_cut": answers["is_cut"]}
+
+        self._in_batches(answer, columns, batch_size, np.arange(len(columns[0])))
 
     def result(self, answer: dict[str, Any]) -> dict[str, Any]:
         """`label`, `score` and `probabilities`; `labels` and `probabilities` if multi-label; `score` if a number."""

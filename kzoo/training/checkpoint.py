@@ -18,6 +18,7 @@ from kzoo.io.storage.writing import PARTIAL, discard_folder, list_folder, locked
 from kzoo.training import cluster, snapshots
 from kzoo.training.interrupts import Interrupts, stop_for
 from kzoo.training.precision import PRECISIONS
+from kzoo.training.scores import rank
 from kzoo.training.weights import named_weights, set_arrays
 
 log = logging.getLogger("kzoo")
@@ -37,7 +38,7 @@ class Checkpoint(keras.callbacks.Callback):
     Args:
         every: steps between saves. By default two minutes, or longer if saving would take over 1% of the time.
         keep: how many of the newest to keep.
-        monitor: the checkpoint that is best by this entry of the logs is kept too.
+        monitor: the checkpoint that is best by this entry of the logs is kept too. The lower `val_loss` breaks a tie.
         mode: whether the best is the "min" or the "max".
     """
 
@@ -62,6 +63,7 @@ class Checkpoint(keras.callbacks.Callback):
         )
         self.best: float | None = None
         self.best_step: int | None = None
+        self._best_loss: float | None = None
         self.seconds_saving = 0.0
         self._interrupts = Interrupts()
         self._callbacks: list[keras.callbacks.Callback] = []
@@ -110,11 +112,12 @@ class Checkpoint(keras.callbacks.Callback):
         return True
 
     def get_state(self) -> dict[str, Any]:
-        return {"monitor": self.monitor, "best": self.best, "best_step": self.best_step}
+        return {"monitor": self.monitor, "best": self.best, "best_step": self.best_step, "best_loss": self._best_loss}
 
     def set_state(self, state: dict[str, Any]) -> None:
         if state["monitor"] == self.monitor:
             self.best, self.best_step = state["best"], state["best_step"]
+            self._best_loss = state.get("best_loss")  # older checkpoints lack it
 
     def on_train_begin(self, logs: Any = None) -> None:
         if not self._callbacks:
@@ -144,8 +147,10 @@ class Checkpoint(keras.callbacks.Callback):
         value = (logs or {}).get(self.monitor)
         if value is None or not math.isfinite(value):
             return
-        if self.best is None or (value < self.best if self.mode == "min" else value > self.best):
-            self.best, self.best_step = float(value), self.model.run.step
+        loss, lower_is_better = logs.get("val_loss"), self.mode == "min"
+        loss = float(loss) if loss is not None and math.isfinite(loss) else None
+        if self.best is None or rank(value, loss, lower_is_better) > rank(self.best, self._best_loss, lower_is_better):
+            self.best, self._best_loss, self.best_step = float(value), loss, self.model.run.step
 
     def _save_if_due(self, force: bool = False) -> None:
         step = self.model.run.step

@@ -1,12 +1,15 @@
-"""Scores of a whole set of predictions. They cannot be summed by batch, so they are not terms of the step."""
+"""Metrics of a whole set of predictions, such as F1. They are no means of batches, so the step cannot compute them."""
 
-import warnings
+import collections
+import math
+import re
+import string
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy import stats
-from sklearn import metrics
+
+from kzoo.io.text.tags import meanings, spans_of
 
 METRICS = {  # by the kind of a classifier's target, or of another task
     "label": ("loss", "accuracy", "f1", "matthews"),
@@ -16,42 +19,125 @@ METRICS = {  # by the kind of a classifier's target, or of another task
     "span_answerer": ("loss", "exact_match", "f1"),
 }
 LOWER_IS_BETTER = ("loss", "mse", "mae")
+MAX_MATRIX_LABELS = 200  # with more, there is no confusion matrix
+MAX_CONFUSIONS = 100
 _TINY = np.finfo(np.float32).tiny
 
 
-def class_scores(targets: np.ndarray, probabilities: np.ndarray, labels: Sequence[str]) -> dict[str, Any]:
-    """For class numbers [B]. `f1` is the mean over the classes that occur; a row of the matrix is a true class."""
-    predicted, classes = probabilities.argmax(axis=1), range(len(labels))
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # about sets of a single class
+def rank(value: float, loss: float | None, lower_is_better: bool = False) -> tuple[float, float]:
+    """A key that is greater for the better model. The lower loss breaks a tie, and an unknown loss loses it."""
+    return -value if lower_is_better else value, -math.inf if loss is None else -loss
+
+
+class _LabelScores:
+    """Adds up a classifier's batches, in memory that is linear in the number of labels.
+
+    scikit-learn's metrics would need all predictions at once, and some build a matrix of labels by labels.
+    """
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        self._labels = labels
+        self._true, self._predicted, self._right = np.zeros((3, len(labels)), np.int64)  # counts by label
+        self._examples, self._examples_right, self._loss = 0, 0, 0.0
+
+    def _count(self, losses: np.ndarray, is_right: np.ndarray) -> None:
+        self._examples += len(losses)
+        self._examples_right += int(is_right.sum())
+        self._loss += float(losses.sum(dtype=np.float64))
+
+    def result(self) -> dict[str, Any]:
+        """`f1` is the mean over the labels that occur or are predicted."""
+        counts = zip(self._labels, self._right.tolist(), self._true.tolist(), self._predicted.tolist(), strict=True)
+        by_class = {label: _class_entry(*numbers) for label, *numbers in counts}
+        f1s = [entry["f1"] for entry in by_class.values() if entry["rows"] or entry["predicted"]]
         return {
-            "loss": float(-np.log(np.maximum(probabilities[np.arange(len(targets)), targets], _TINY)).mean()),
-            "accuracy": float(np.mean(predicted == targets)),
-            "f1": float(metrics.f1_score(targets, predicted, average="macro", zero_division=0)),
-            "matthews": float(metrics.matthews_corrcoef(targets, predicted)),
-            "by_class": {label: _binary(targets == i, predicted == i) for i, label in enumerate(labels)},
-            "confusion_matrix": metrics.confusion_matrix(targets, predicted, labels=classes).tolist(),
+            "loss": self._loss / self._examples,
+            "accuracy": self._examples_right / self._examples,
+            "f1": float(np.mean(f1s or 0.0)),
+            **self._own_scores(),
+            "by_class": by_class,
         }
+
+    def _own_scores(self) -> dict[str, float]:
+        raise NotImplementedError
+
+
+class ClassScores(_LabelScores):
+    """For one label in each example. A row of the confusion matrix is a true label."""
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        super().__init__(labels)
+        self._pairs: collections.Counter[tuple[int, int]] = collections.Counter()  # by (true, predicted)
+
+    def add(self, targets: np.ndarray, probabilities: np.ndarray) -> None:
+        """Takes class numbers [B] and probabilities [B, C]."""
+        predicted = probabilities.argmax(axis=1)
+        self._count(_cross_entropies(targets, probabilities), predicted == targets)
+        np.add.at(self._true, targets, 1)
+        np.add.at(self._predicted, predicted, 1)
+        np.add.at(self._right, targets[predicted == targets], 1)
+        self._pairs.update(zip(targets.tolist(), predicted.tolist(), strict=True))
+
+    def _own_scores(self) -> dict[str, float]:
+        return {"matthews": _matthews(self._examples_right, self._true, self._predicted)}
+
+    def result(self) -> dict[str, Any]:
+        labels, classes = self._labels, range(len(self._labels))
+        errors = sorted(
+            (-count, true, predicted) for (true, predicted), count in self._pairs.items() if true != predicted
+        )
+        scores = super().result()
+        if len(labels) <= MAX_MATRIX_LABELS:
+            scores["confusion_matrix"] = [[self._pairs[true, predicted] for predicted in classes] for true in classes]
+        scores["confusions"] = [
+            {"label": labels[true], "predicted": labels[predicted], "rows": -count}
+            for count, true, predicted in errors[:MAX_CONFUSIONS]
+        ]
+        return scores
+
+
+class MultiLabelScores(_LabelScores):
+    """For any number of labels in each example. `accuracy` is the fraction of examples with every label right."""
+
+    def add(self, targets: np.ndarray, probabilities: np.ndarray) -> None:
+        """Takes multi-hot vectors [B, C] and probabilities [B, C]."""
+        true, predicted = targets > 0.5, probabilities > 0.5
+        probabilities = probabilities.astype(np.float64)
+        likelihoods = np.where(true, np.maximum(probabilities, _TINY), np.maximum(1 - probabilities, 2**-24))
+        self._count(-np.log(likelihoods).sum(axis=1), (true == predicted).all(axis=1))
+        self._true += true.sum(axis=0)
+        self._predicted += predicted.sum(axis=0)
+        self._right += (true & predicted).sum(axis=0)
+
+    def _own_scores(self) -> dict[str, float]:
+        """Each label of each example counts as one binary decision."""
+        right, true, predicted = (int(counts.sum()) for counts in (self._right, self._true, self._predicted))
+        cells = self._examples * len(self._labels)
+        agreeing = cells - true - predicted + 2 * right
+        return {
+            "micro_f1": _f1_scores(right, true, predicted)["f1"],
+            "matthews": _matthews(agreeing, [true, cells - true], [predicted, cells - predicted]),
+        }
+
+
+def class_scores(targets: np.ndarray, probabilities: np.ndarray, labels: Sequence[str]) -> dict[str, Any]:
+    """`ClassScores` of a single batch."""
+    scores = ClassScores(labels)
+    scores.add(targets, probabilities)
+    return scores.result()
 
 
 def multi_label_scores(targets: np.ndarray, probabilities: np.ndarray, labels: Sequence[str]) -> dict[str, Any]:
-    """For rows of 0 and 1 [B, C]. `accuracy` is the share of rows with every label right."""
-    true, predicted = targets > 0.5, probabilities > 0.5
-    by_class = {label: _binary(true[:, i], predicted[:, i]) for i, label in enumerate(labels)}
-    occurring = [by_class[label]["f1"] for i, label in enumerate(labels) if (true[:, i] | predicted[:, i]).any()]
-    likelihoods = np.where(true, np.maximum(probabilities, _TINY), np.maximum(1 - probabilities, 2**-24))
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        return {
-            "loss": float(-np.log(likelihoods).sum(axis=1).mean()),
-            "accuracy": float((true == predicted).all(axis=1).mean()),
-            "f1": float(np.mean(occurring or 0.0)),
-            "micro_f1": _binary(true.ravel(), predicted.ravel())["f1"],
-            "matthews": float(metrics.matthews_corrcoef(true.ravel(), predicted.ravel())),
-            "by_class": by_class,
-        }
+    """`MultiLabelScores` of a single batch."""
+    scores = MultiLabelScores(labels)
+    scores.add(targets, probabilities)
+    return scores.result()
 
 
 def regression_scores(targets: np.ndarray, predictions: np.ndarray, scale: float = 1.0) -> dict[str, Any]:
     """`loss` is the squared error in units of `scale`. A correlation with a constant counts as 0."""
+    from scipy import stats  # it is slow to import
+
     errors, varies = predictions - targets, np.ptp(targets) > 0 and np.ptp(predictions) > 0
     return {
         "loss": float(np.mean((errors / scale) ** 2)),
@@ -62,8 +148,68 @@ def regression_scores(targets: np.ndarray, predictions: np.ndarray, scale: float
     }
 
 
-def _binary(true: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
-    precision, recall, f1, _ = metrics.precision_recall_fscore_support(
-        true, predicted, average="binary", zero_division=0
+def tag_scores(
+    tags: Sequence[Sequence[str]], probabilities: Sequence[np.ndarray], labels: Sequence[str]
+) -> dict[str, Any]:
+    """Takes each sentence's true tags and probabilities [words, C].
+
+    `loss` and `accuracy` are by word. The rest is by span, which counts only if its kind and both its ends are right,
+    as for CoNLL.
+    """
+    meaning, number = list(meanings(labels).values()), {label: at for at, label in enumerate(labels)}
+    targets = [np.array([number[tag] for tag in sentence], int) for sentence in tags]
+    predictions = [x.argmax(axis=1) for x in probabilities]
+    wanted, found = (
+        {(index, *span) for index, classes in enumerate(side) for span in spans_of([meaning[at] for at in classes])}
+        for side in (targets, predictions)
     )
-    return {"precision": float(precision), "recall": float(recall), "f1": float(f1), "rows": int(true.sum())}
+    right, true, predicted = (collections.Counter(span[1] for span in x) for x in (wanted & found, wanted, found))
+    losses = [_cross_entropies(*sentence) for sentence in zip(targets, probabilities, strict=True)]
+    return {
+        "loss": float(np.concatenate(losses).mean()),
+        "accuracy": float(np.mean(np.concatenate(predictions) == np.concatenate(targets))),
+        **_f1_scores(right.total(), true.total(), predicted.total()),
+        "by_class": {kind: _class_entry(right[kind], true[kind], predicted[kind]) for kind in sorted(true | predicted)},
+    }
+
+
+def answer_scores(answers: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
+    """SQuAD's two scores, each against a question's closest reference. With no reference, only "" is right."""
+    scores = []
+    for answer, texts in zip(answers, references, strict=True):
+        ours, options = _words(answer), [words for text in texts if (words := _words(text))] or [[]]
+        scores.append((ours in options, max(1.0 if ours == words else _word_f1(words, ours) for words in options)))
+    return dict(zip(("exact_match", "f1"), np.mean(scores, axis=0).tolist(), strict=True))
+
+
+def _words(text: str) -> list[str]:
+    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(str.maketrans("", "", string.punctuation))).split()
+
+
+def _word_f1(true: list[str], predicted: list[str]) -> float:
+    right = (collections.Counter(true) & collections.Counter(predicted)).total()
+    return _f1_scores(right, len(true), len(predicted))["f1"]
+
+
+def _cross_entropies(targets: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    return -np.log(np.maximum(probabilities[np.arange(len(targets)), targets], _TINY), dtype=np.float64)
+
+
+def _f1_scores(right: int, true: int, predicted: int) -> dict[str, float]:
+    return {
+        "precision": right / max(predicted, 1),
+        "recall": right / max(true, 1),
+        "f1": 2 * right / max(true + predicted, 1),
+    }
+
+
+def _class_entry(right: int, true: int, predicted: int) -> dict[str, float]:
+    return _f1_scores(right, true, predicted) | {"rows": true, "predicted": predicted}
+
+
+def _matthews(right: int, true_counts: Any, predicted_counts: Any) -> float:
+    """The multiclass form (Gorodkin 2004), from the counts by class. It is 0 if either side is constant."""
+    true, predicted = np.asarray(true_counts, np.float64), np.asarray(predicted_counts, np.float64)
+    total = true.sum()
+    variances = (true @ (total - true)) * (predicted @ (total - predicted))
+    return float((right * total - true @ predicted) / math.sqrt(variances)) if variances else 0.0

@@ -11,9 +11,9 @@ import tensorflow as tf
 from kzoo import InputError
 from kzoo.tasks import Task
 from kzoo.training.cluster import is_chief
-from kzoo.training.scores import LOWER_IS_BETTER
+from kzoo.training.scores import LOWER_IS_BETTER, rank
 from recipes.cli.command import Options
-from recipes.jobs.classifier_report import report
+from recipes.jobs.classifier_report import report, warn_of_one_label
 from recipes.jobs.heads import Head, head_for
 from recipes.jobs.labelled import Labelled, columns_of, read_labelled
 from recipes.jobs.pictures import own_sizes, size_of, take_preset_for_images
@@ -67,18 +67,19 @@ def run(options: Options) -> None:
     prepared = job.prepare(options.seed)  # before the folder is claimed, since it checks the remaining flags
     with folder.claim(options, settings, strategy) as path:
         runs: list[dict[str, Any]] = []
-        sign, best = -1 if metric in LOWER_IS_BETTER else 1, -math.inf
+        best = -math.inf, -math.inf
         for seed in range(options.seed, options.seed + options.seeds):
             model, data = job.prepare(seed) if runs else prepared
             runs.append(
                 job.train(model, data, seed, os.path.join(path, folder.SEEDS, str(seed)) if options.seeds > 1 else path)
             )
-            if sign * runs[-1][metric] > best:
-                best, kept, results = sign * runs[-1][metric], model, runs[-1]
+            if (ranked := rank(runs[-1][metric], runs[-1]["loss"], metric in LOWER_IS_BETTER)) > best:
+                best, kept, results = ranked, model, runs[-1]
         if options.seeds > 1:
             results = results | {"seeds": _spread(runs, metrics)}
             if is_chief(strategy):
                 folder.copy_logs(os.path.join(path, folder.SEEDS, str(results["seed"])), path)
+        warn_of_one_label(results)
         training.publish(kept, options, path, results, report(results, metric))
     if is_chief(strategy):
         file = (

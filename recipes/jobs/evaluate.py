@@ -9,6 +9,7 @@ from kzoo import InputError
 from kzoo.io import Corpus, ParallelText, read_captions
 from kzoo.io.sources import split_sources
 from recipes.cli.command import Options
+from recipes.jobs.classifier_report import warn_of_one_label
 from recipes.jobs.rows import read_rows
 from recipes.jobs.scoring import (
     pair_batches,
@@ -41,7 +42,9 @@ def _on_rows(model: Any, options: Options) -> dict[str, Any]:
             raise InputError(f"A {type(model).__name__} finds its references in --data, and takes no --reference.")
         source, reading = [*source, options.reference], dataclasses.replace(reading, label_column=options.reference)
     rows = read_rows(model, source, reading)
-    return score_rows(model, rows, batch_size=options.batch_size, precision=options.precision)
+    scores = score_rows(model, rows, batch_size=options.batch_size, precision=options.precision)
+    warn_of_one_label(scores)
+    return scores
 
 
 def _translator(model: Any, options: Options) -> dict[str, Any]:

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kzoo.data.classification import encode_targets
+from kzoo.data.classification import encode_targets, target_encoder
 from kzoo.data.pictures import captioning
 from kzoo.data.translation import scoring_batches
 from kzoo.io import Examples, Picture, Questions, Tagged
 from kzoo.tasks import Classifier, SpanAnswerer, Tagger, Task
+from kzoo.training.scores import ClassScores, MultiLabelScores, answer_scores, regression_scores, tag_scores
 
 _ROUGES = ("rouge1", "rouge2", "rougeL")
 
@@ -24,7 +25,7 @@ def score_tokens(model: Task, batches: tf.data.Dataset, bytes_per_token: float |
 
 
 def pair_batches(model: Any, pairs: list[Any], rows: int, fixed_shapes: bool = False) -> tf.data.Dataset:
-    """For `score_tokens`, with the sources as the model reads them when it writes."""
+    """For `score_tokens`, with the sources as the model reads them when it generates."""
     if (config := model.backbone.config).reads == "images":
         sizes = {"seq_len": model.seq_len, "batch_size": rows}
         return captioning(pairs, model.tokenizer, config.size, training=False, fixed_shapes=fixed_shapes, **sizes)
@@ -34,7 +35,7 @@ def pair_batches(model: Any, pairs: list[Any], rows: int, fixed_shapes: bool = F
 
 
 def sources_and_references(pairs: list[Any]) -> tuple[list[Any], list[list[str]]]:
-    """An image is captioned once, and scored against all its captions. A text is a row each time that it comes."""
+    """An image is captioned once, and scored against all its captions. A text counts each time that it occurs."""
     rows: dict[Any, tuple[Any, list[str]]] = {}
     for at, (source, target) in enumerate(pairs):
         rows.setdefault(source if isinstance(source, Picture) else at, (source, []))[1].append(target)
@@ -80,16 +81,12 @@ def score_rows(model: Any, rows: Any, **infer_options: Any) -> dict[str, Any]:
 
 
 def _tagger(model: Tagger, tagged: Tagged, **infer_options: Any) -> dict[str, Any]:
-    from kzoo.training.span_scores import tag_scores
-
     probabilities = model.word_probabilities(tagged.words, **infer_options)
     _require_finite(np.concatenate(probabilities))
     return tag_scores(tagged.tags, probabilities, model.labels)
 
 
 def _answerer(model: SpanAnswerer, questions: Questions, **infer_options: Any) -> dict[str, Any]:
-    from kzoo.training.span_scores import answer_scores
-
     answers, losses = model.infer_with_losses(questions, **infer_options)
     _require_finite(losses)
     return {"loss": float(losses.mean())} | answer_scores(answers, [row.answers for row in questions.rows])
@@ -97,14 +94,12 @@ def _answerer(model: SpanAnswerer, questions: Questions, **infer_options: Any) -
 
 def _embedder(model: Task, pairs: Examples, **infer_options: Any) -> dict[str, Any]:
     """How well the cosine of two texts follows their given similarity."""
-    from kzoo.training import scores
-
     first, second = (
         np.array([row["embedding"] for row in model.infer(texts or [], **infer_options)])
         for texts in (pairs.texts, pairs.pairs)
     )
     cosines = (first * second).sum(axis=1) / np.linalg.norm(first, axis=1) / np.linalg.norm(second, axis=1)
-    found = scores.regression_scores(np.array(pairs.targets), cosines)
+    found = regression_scores(np.array(pairs.targets), cosines)
     return {"loss": 1 - found["pearson"] ** 2, "pearson": found["pearson"], "spearman": found["spearman"]}
 
 
@@ -114,16 +109,16 @@ def _require_finite(outputs: np.ndarray) -> None:
 
 
 def _classifier(model: Classifier, examples: Examples, **infer_options: Any) -> dict[str, Any]:
-    from kzoo.training import scores  # scikit-learn takes a second to import
-
-    results = model.infer(examples.texts, examples.pairs, **infer_options)
-    targets = encode_targets(examples, model.labels or [])
-    outputs = np.array([list(row["probabilities"].values()) if model.labels else row["score"] for row in results])
-    _require_finite(outputs)
     if model.labels is None:
-        found = scores.regression_scores(targets.astype(float), outputs, model.target_std or 1.0)
-    else:
-        found = (scores.multi_label_scores if model.multi_label else scores.class_scores)(
-            targets, outputs, model.labels
-        )
-    return found
+        outputs = np.array([row["score"] for row in model.infer(examples.texts, examples.pairs, **infer_options)])
+        _require_finite(outputs)
+        return regression_scores(encode_targets(examples, []).astype(float), outputs, model.target_std or 1.0)
+    targets_of = target_encoder(examples, model.labels)
+    scores = (MultiLabelScores if model.multi_label else ClassScores)(model.labels)
+
+    def add(indices: np.ndarray, probabilities: np.ndarray) -> None:
+        _require_finite(probabilities)
+        scores.add(targets_of(indices), probabilities)
+
+    model._for_each_batch(examples.texts, examples.pairs, add, **infer_options)
+    return scores.result()

@@ -9,6 +9,7 @@ from kzoo.io.text.parallel import Pair
 from kzoo.tasks import Seq2Seq
 from kzoo.training import Averaging, Checkpoint
 from kzoo.training.cluster import is_chief
+from kzoo.training.scores import rank
 from recipes.cli import console
 from recipes.cli.command import Options
 from recipes.jobs.parallel_text import BATCH_TOKENS, translation_material
@@ -100,7 +101,8 @@ def _keep_the_best(
         averaged, its_examples = _score(model, valid, options)
         metric, first, last = options.best_metric, averaging.steps[0], averaging.steps[-1]
         log.info("%s: %.4g at the best step, %.4g with averaged weights", metric, scores[metric], averaged[metric])
-        if (averaged[metric] - scores[metric]) * (-1 if metric == "loss" else 1) > 0:
+        before, after = (rank(x[metric], x["loss"], metric == "loss") for x in (scores, averaged))
+        if after > before:
             name = f"the mean of {len(averaging.steps)} checkpoints from step {first:,} to {last:,}"
             return {"step": last, "weights": name, **averaged}, its_examples
         model.set_weights(weights)

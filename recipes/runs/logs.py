@@ -48,6 +48,8 @@ class RunLog(keras.callbacks.Callback):
         self._summarise(self._rows)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        # After the step it is too late: early stopping and --minutes move the run's end, and the schedule with it.
+        self._factor = self.model.run.rate_factor(self.model.schedule)
         if self.model.run.step == self._first_step:
             # A finished run that goes on is unfinished again, and opens at its newest checkpoint.
             remove(os.path.join(self._folder, CONFIG))
@@ -58,8 +60,7 @@ class RunLog(keras.callbacks.Callback):
         validation = {name: value for name, value in logs.items() if name.startswith("val_")}
         if run.step % _STEPS_PER_ROW and not validation:
             return
-        factor = self.model.schedule(run.step - 1, run.end)
-        rate = float(self.model.optimizer.learning_rate.numpy()) * factor
+        rate = float(self.model.optimizer.learning_rate.numpy()) * self._factor
         row = {"step": run.step, **means(self._pending), "learning_rate": rate, **validation}
         self._pending = {}
         if not np.isfinite(list(row.values())).all():

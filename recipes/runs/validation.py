@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from kzoo.training.scores import rank
 from recipes.runs.budget import Budget
 
 log = logging.getLogger("kzoo")
@@ -19,7 +20,7 @@ class Validation(keras.callbacks.Callback):
     Args:
         score: scores the model; it is told the steps between validations, or None at the end of the run.
         interval: the steps between validations, given the run's length.
-        patience: stops after this many with no new best `metric`; 0 never does.
+        patience: stops after this many with no new best `metric`; 0 never does. The lower loss breaks a tie.
     """
 
     def __init__(
@@ -34,7 +35,7 @@ class Validation(keras.callbacks.Callback):
         super().__init__()
         self._score, self._budget, self._interval = score, budget, interval
         self.metric, self.lower_is_better, self._patience = metric, lower_is_better, patience
-        self._state: dict[str, Any] = {"metric": metric, "best": None, "waited": 0}
+        self._state: dict[str, Any] = {"metric": metric, "best": None, "best_loss": None, "waited": 0}
         self.last: Scores | None = None  # those of the last step, if this process reached it
 
     def get_state(self) -> dict[str, Any]:
@@ -42,7 +43,7 @@ class Validation(keras.callbacks.Callback):
 
     def set_state(self, state: dict[str, Any]) -> None:
         if state["metric"] == self.metric:
-            self._state = state
+            self._state |= state  # older checkpoints lack `best_loss`
             self._stop_if_stale()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -56,9 +57,9 @@ class Validation(keras.callbacks.Callback):
         logs.update({f"val_{name}": value for name, value in numbers.items()})
         log.info("Step %s, validation: %s", f"{run.step:,}", ", ".join(f"{k} {v:.4g}" for k, v in numbers.items()))
 
-        value = numbers[self.metric] * (-1 if self.lower_is_better else 1)
-        if self._state["best"] is None or value > self._state["best"]:
-            self._state |= {"best": value, "waited": 0}
+        value, loss = numbers[self.metric] * (-1 if self.lower_is_better else 1), numbers.get("loss")
+        if self._state["best"] is None or rank(value, loss) > rank(self._state["best"], self._state["best_loss"]):
+            self._state |= {"best": value, "best_loss": loss, "waited": 0}
         else:
             self._state["waited"] += 1
         self._stop_if_stale()

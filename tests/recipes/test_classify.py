@@ -24,15 +24,19 @@ def classifier(table_file, tmp_path_factory):
 
     path = tmp_path_factory.mktemp("classifier")
     flags = [f"--train={table_file}", *toys.TINY_FLAGS, *QUICK, "--steps=300", "--patience=3", "--valid_every=10"]
-    assert classifier_train.main([*flags, "--seq_len=12", f"--output_dir={path}"]) == 0
+    # One label is wrong, so the validation loss turns upward once the model is sure.
+    rows = [*toys.reviews(12), next((text, "neg") for text, label in toys.reviews(12) if label == "pos")]
+    valid = tmp_path_factory.mktemp("valid") / "valid.tsv"
+    valid.write_text("text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in rows))
+    assert classifier_train.main([*flags, f"--valid={valid}", "--seq_len=12", f"--output_dir={path}"]) == 0
     return path
 
 
 def test_it_stops_early_keeps_the_best_and_stays_stopped(recipe, classifier):
     rows = [json.loads(line) for line in (classifier / "metrics.jsonl").read_text().splitlines()]
-    best, first = max(rows, key=lambda row: row["val_f1"]), results(classifier)
+    best, first = max(rows, key=lambda row: (row["val_f1"], -row["val_loss"])), results(classifier)
     assert first["step"] == best["step"] == rows[-1]["step"] - 30
-    assert first["loss"] == best["val_loss"] and first["confusion_matrix"] == [[6, 0], [0, 6]]
+    assert first["loss"] == best["val_loss"] and first["confusion_matrix"] == [[6, 1], [0, 6]]
     done = recipe("classifier_train", f"--flagfile={classifier}/flags.txt")
     assert results(classifier) == first and "validation:" not in done.stderr
     assert all(word in done.stdout for word in ("accuracy", "matthews", "precision", "recall", "Confusion matrix"))

@@ -12,7 +12,7 @@ from kzoo.data.sliding import slide
 from kzoo.io import Questions, Tagged
 from kzoo.io.text.squad import Question
 from kzoo.io.text.tags import meanings, spans_of
-from kzoo.training.span_scores import answer_scores, tag_scores
+from kzoo.training.scores import answer_scores, tag_scores
 from tests import toys
 
 LABELS = ["O", "B-PET", "I-PET", "E-PET", "S-PET", "B-FOOD", "I-FOOD"]

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import kzoo
-from kzoo.training.span_scores import answer_scores
+from kzoo.training.scores import answer_scores
 
 
 def _theirs(opener: Any, name: str) -> tuple[Any, Any]:
