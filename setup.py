@@ -49,6 +49,7 @@ setup(
             "build",
             "hypothesis",
             "mypy",
+            "pandas",
             "playwright",
             "pytest",
             "pytest-xdist",
