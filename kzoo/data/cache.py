@@ -123,9 +123,8 @@ def _build(folder: str, corpus: Corpus, tokenizer: Tokenizer, hold_out: bool) ->
     for ids in without_held_out(documents, held.add) if hold_out else documents:
         train.add(ids)
     if not train.documents and held.documents:
-        raise InputError(
-            "The corpus is a single document, so none can be held out. Give --valid, or --documents=lines."
-        )
+        advice = "pass --documents=lines" if corpus.joins_lines else "break the text into several lines or rows"
+        raise InputError(f"The corpus is a single document, so none can be held out. Give --valid, or {advice}.")
     if not train.documents:
         raise InputError("The corpus is empty: the tokenizer finds no token in it.")
     return {"train": train.finish(), **({"held": held.finish()} if hold_out else {})}

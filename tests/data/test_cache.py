@@ -10,7 +10,7 @@ import pytest
 import kzoo
 from kzoo.data import cache as cache_module
 from kzoo.data.cache import tokenize_corpus
-from kzoo.io import Corpus
+from kzoo.io import Corpus, ReadOptions
 from tests import toys
 
 
@@ -87,8 +87,18 @@ def test_whole_documents_are_held_out_with_their_duplicates(most, tokenizer, tmp
     assert caches[1].tokens <= min(most, 0.05 * sum(cache.tokens for cache in caches))
 
 
-@pytest.mark.parametrize(("text", "message"), [("the cat", "single document.*--valid"), ("\u200b", "empty")])
-def test_too_little_text_is_refused(text, message, tokenizer, tmp_path):
+@pytest.mark.parametrize(
+    ("text", "documents", "message"),
+    [
+        ("the cat", "lines", "single document.*--valid, or break the text"),
+        ("the cat", "files", "single document.*--valid, or break the text"),
+        ("the cat\nthe dog", "files", "single document.*--valid, or pass --documents=lines"),
+        ("\u200b", "auto", "empty"),
+    ],
+)
+def test_too_little_text_is_refused(text, documents, message, tokenizer, tmp_path):
     (tmp_path / "a.txt").write_text(text)
     with pytest.raises(kzoo.InputError, match=message):
-        tokenize_corpus(Corpus(tmp_path / "a.txt"), tokenizer, tmp_path, hold_out=True)
+        tokenize_corpus(
+            Corpus(tmp_path / "a.txt", ReadOptions(documents=documents)), tokenizer, tmp_path, hold_out=True
+        )

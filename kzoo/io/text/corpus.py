@@ -46,6 +46,7 @@ class Corpus:
     def __init__(self, source: Source, options: ReadOptions = DEFAULT_OPTIONS, *, verbatim: bool = False) -> None:
         self._options, self._verbatim = options, verbatim
         self.is_stream = False  # Whether the text is a few verbatim files, and not many documents.
+        self.joins_lines = False  # Whether --documents=lines would give more documents.
         self._notes = Notes()
         self._files = list_files(source, self._notes)
         self._progress = (0, self._files[0])  # The bytes in finished files, and the file being read.
@@ -102,6 +103,7 @@ class Corpus:
             return _verbatim(lines)
         if kind == "auto":
             kind = "paragraphs" if _has_paragraphs(start) else "lines"
+        self.joins_lines |= kind != "lines" and len({line.strip() for line in start} - {""}) > 1
         if self._options.documents == "auto":
             self._notes.say(file.path, f"{_MEANINGS[kind]} (--documents={kind}).")
         return filter(None, map(str.strip, lines)) if kind == "lines" else _joined(lines, kind == "paragraphs")
