@@ -41,7 +41,8 @@ def classification(
 
     Args:
         data: files, or `Examples` already read.
-        labels: the classifier's labels, which fix the order of the classes. By default, those found, sorted.
+        labels: the classifier's labels, which fix the order of the classes. By default, those found, sorted as
+            numbers if they all are, and otherwise as text.
         target: one "label" a row, several "labels", or a "number".
         seq_len, windows: a longer text is spread over up to `windows` rows of `seq_len` tokens, and cut there.
         training: shuffles on each pass, and batches rows of like length. If false, rows keep their order.

@@ -70,7 +70,7 @@ class _Classifying(Head):
         )
         is_alike = saved.get("kind") == self.task.kind and saved["multi_label"] == own["multi_label"]
         is_alike = is_alike and saved.get("pooling", "backbone") == own["pooling"]
-        if is_alike and sorted(saved["labels"] or []) == train.labels:
+        if is_alike and set(saved["labels"] or []) == set(train.labels):
             return own | {name: saved.get(name) for name in ("labels", "target_mean", "target_std")}, True
         return own, False
 

@@ -104,3 +104,8 @@ def test_pairs(write):
 def test_take():
     examples = Examples(["a", "b", "c"], ["A", "B", "C"], ["x", "y", "x"], "label", ["x", "y"])
     assert examples.take([2, 0]) == Examples(["c", "a"], ["C", "A"], ["x", "x"], "label", ["x", "y"])
+
+
+@pytest.mark.parametrize("labels", [list(map(str, range(12))), ["-2", "-1", "0.5", "10"], ["10", "2", "other"]])
+def test_labels_that_are_all_numbers_are_in_numeric_order(write, labels):
+    assert read_examples(write("a.tsv", tsv(labels[::-1] * 3))).labels == labels

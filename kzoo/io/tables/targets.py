@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from kzoo.errors import InputError
@@ -58,7 +58,13 @@ def settle_labels(
             f"The known labels are {listing(known or (), 40)}. Correct those rows, or check --label_column."
         )
     settled = [tuple(dict.fromkeys(spellings[fold(label)] for label in row)) for row in rows]
-    return settled, list(known) if known is not None else sorted(spellings.values())
+    return settled, list(known) if known is not None else in_label_order(spellings.values())
+
+
+def in_label_order(labels: Collection[str]) -> list[str]:
+    """Sorted by value if they are all numbers, so that the label "2" is class 2, and otherwise as text."""
+    are_numbers = None not in map(as_number, labels)
+    return sorted(labels, key=lambda label: (are_numbers and as_number(label), label))
 
 
 def check_classes(source: str, cells: list[str], labels: Sequence[str], single: bool) -> None:

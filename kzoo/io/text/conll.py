@@ -15,7 +15,7 @@ from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
 from kzoo.io.sources import Source, describe, list_files
 from kzoo.io.tables.names import plain
 from kzoo.io.tables.opening import format_of
-from kzoo.io.tables.targets import settle_labels
+from kzoo.io.tables.targets import in_label_order, settle_labels
 from kzoo.io.text.tags import inside, is_tag
 
 CONLLU_COLUMNS = 10
@@ -67,7 +67,7 @@ def read_tagged(
                 f"{describe(source)} has {len(names):,} different tags, such as {names[-1]!r:.40}. Each line should "
                 "be a word and its tag; --text_column and --label_column give their columns, by number."
             )
-        names = sorted({*names, *(inside(name, names) for name in names)})
+        names = in_label_order({*names, *(inside(name, names) for name in names)})
     tags = (tag for (tag,) in settled)
     return Tagged([[word for _, word, _ in row] for row in found], [[next(tags) for _ in row] for row in found], names)
 
