@@ -4,7 +4,7 @@
   python -m recipes.predict --model=runs/classifier --input=new.csv --keep_columns=id
 
 A BERT fills in each [MASK]. A model of pairs, or of questions and contexts, takes two texts with a tab between.
-A language model or a translator gives what it writes under `text`, and shows it as it
+A language model or a translator gives what it generates under `text`, and shows it as it
 goes if you type at it.
 """
 
@@ -23,7 +23,7 @@ def main(argv: Sequence[str]) -> int:
             "A table, or a file with a text or an image's path on each line, or images. By default, standard input.",
         ),
         flags.text("keep_columns", "Columns to copy into each result, with commas between."),
-        flags.whole("batch_size", "Rows computed at once.", 32),
+        flags.whole("batch_size", "Examples computed at once.", 32),
         flags.precision("float32"),
         *flags.decoding(),
         *flags.reading(),

@@ -50,7 +50,7 @@ def model(help: str) -> Flag:
 def model_settings() -> list[Flag]:
     """Those that `predict`, `evaluate` and `export` may change."""
     return [
-        whole("seq_len", "The most tokens that a row reads at once. By default, the model's.", least=5),
+        whole("seq_len", "The most tokens that the model reads at once. By default, the model's.", least=5),
         switch("can_abstain", "Let a SQuAD 2.0 model answer that a context holds no answer."),
         source_prefix(),
         whole("windows", "Read a long text in up to this many windows. By default, the model's."),
@@ -99,10 +99,10 @@ def turns() -> Flag:
 
 
 def decoding() -> list[Flag]:
-    """Fields of `kzoo.decoding.Options`, for a model that writes. What is not given is as the model has it."""
+    """Fields of `kzoo.decoding.Options`, for a generative model. What is not given is as the model has it."""
     return [
-        whole("max_new_tokens", "Write at most this many tokens for each row."),
-        whole("min_new_tokens", "Write at least this many.", least=0),
+        whole("max_new_tokens", "Generate at most this many tokens for each input."),
+        whole("min_new_tokens", "Generate at least this many.", least=0),
         whole("beams", "Search with this many beams; 1 is greedy."),
         whole("n_best", "Give this many of the beams, under `hypotheses`."),
         number("length_penalty", "Higher makes beam search prefer longer texts.", allow_zero=True),
@@ -114,7 +114,7 @@ def decoding() -> list[Flag]:
         choice("stopping", "exact likely first", "When beam search ends; the later choices are sooner."),
         number("temperature", "Sample, at this temperature; 0 is greedy.", allow_zero=True),
         whole("top_k", "Sample among this many of the likeliest tokens."),
-        number("top_p", "Sample among the likeliest tokens, up to this share of the probability."),
+        number("top_p", "Sample among the likeliest tokens, up to this fraction of the probability."),
         number("repetition_penalty", "Above 1, makes tokens that the text already has less likely."),
         whole("no_repeat_ngram", "Let no run of this many tokens occur twice.", least=0),
         whole("seed", "Makes sampling give the same every time.", least=0),
@@ -166,10 +166,10 @@ def new_generator(presets: str) -> list[Flag]:
     ]
 
 
-def training(batches: str = "Default: 32 rows.") -> list[Flag]:
+def training(batches: str = "Default: 32 examples.") -> list[Flag]:
     return [
         text("train", "Files, folders or globs to train on, with commas between."),
-        text("train_weights", "Each --train source's share of the training, with commas between."),
+        text("train_weights", "Each --train source's fraction of the training, with commas between."),
         text("valid", "The same, for validation. By default, some of --train is held out."),
         text("output_dir", "The run's folder, which becomes the model. By default, one in runs/."),
         switch("overwrite", "Start afresh, replacing kzoo's files in --output_dir."),
@@ -177,15 +177,21 @@ def training(batches: str = "Default: 32 rows.") -> list[Flag]:
         whole("steps", "Train for this many steps. Give one of --steps, --epochs and --minutes."),
         number("epochs", "Train for this many passes over the data."),
         number("minutes", "Train for about this long."),
-        whole("batch_size", f"Rows in a step, over all devices. {batches}"),
-        whole("batch_tokens", "Instead of --batch_size: as many rows as hold this many tokens."),
-        whole("seq_len", "Tokens in a row. By default 128, or a kzoo model's own; 384 for --task=answer.", least=5),
+        whole("batch_size", f"Examples in a step, over all devices. {batches}"),
+        whole("batch_tokens", "Instead of --batch_size: as many examples as hold this many tokens."),
+        whole(
+            "seq_len", "Tokens in a sequence. By default 128, or a kzoo model's own; 384 for --task=answer.", least=5
+        ),
         choice("optimizer", "adamw bert_adam radam lamb muon", "By default, the best for the job."),
-        number("learning_rate", "The peak rate. By default, one tuned for the model and the optimizer."),
-        choice("schedule", "linear cosine inverse_sqrt warmup_flat_decay constant", "The rate's course after warm-up."),
-        number("warmup", "The warm-up: a share of the run if below 1, else steps.", allow_zero=True),
+        number("learning_rate", "The peak learning rate. By default, one tuned for the model and the optimizer."),
+        choice(
+            "schedule",
+            "linear cosine inverse_sqrt warmup_flat_decay constant",
+            "The learning rate's course after warm-up.",
+        ),
+        number("warmup", "The warm-up: a fraction of the run if below 1, else steps.", allow_zero=True),
         number("dropout", "The rate of all the model's dropout.", allow_zero=True),
-        whole("seed", "Fixes the starting weights, the order of the data, masks and dropout.", 0, least=0),
+        whole("seed", "Fixes the initialization, the order of the data, masks and dropout.", 0, least=0),
         whole("valid_every", "Steps between validations."),
         whole("checkpoint_every", "Steps between checkpoints. By default, about two minutes."),
         whole("accumulate", "Work through each batch in this many parts, to save memory.", 1),
@@ -213,9 +219,9 @@ def classifying() -> list[Flag]:
         whole(
             "windows", "Read a long text in up to this many windows of --seq_len. Default: 1, or 16 to tag or answer."
         ),
-        number("layer_decay", "Each block's rate is this times that of the one above it.", 1.0),
+        number("layer_decay", "Each block's learning rate is this times that of the one above it.", 1.0),
         text("best_metric", "Keep the weights that are best by this. Default: f1, or pearson for regression."),
         whole("patience", "Stop after this many validations with no new best; 0 never stops.", 5, least=0),
         whole("seeds", "Train this many times, report the mean and spread, and keep the best model.", 1),
-        number("valid_share", "The share of --train held out when there is no --valid.", 0.1),
+        number("valid_share", "The fraction of --train held out when there is no --valid.", 0.1),
     ]

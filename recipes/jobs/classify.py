@@ -15,7 +15,7 @@ from kzoo.training.scores import LOWER_IS_BETTER, rank
 from recipes.cli.command import Options
 from recipes.jobs.classifier_report import report, warn_of_one_label
 from recipes.jobs.heads import Head, head_for
-from recipes.jobs.labelled import Labelled, columns_of, read_labelled
+from recipes.jobs.labelled import Labelled, columns_of, keep_label_order, read_labelled
 from recipes.jobs.pictures import own_sizes, size_of, take_preset_for_images
 from recipes.jobs.scoring import score_rows
 from recipes.runs import folder, setup, training
@@ -23,7 +23,7 @@ from recipes.runs.budget import Budget
 from recipes.runs.memory import require_room
 from recipes.runs.origin import Origin, encoders, origin_of
 from recipes.runs.validation import Validation
-from recipes.runs.vocabulary import learn_tokenizer
+from recipes.runs.vocabulary import learn_tokenizer, warn_of_unknown_tokens
 
 _DEFAULT_EPOCHS, _LEAST_STEPS = 3, 300
 _ENOUGH_STEPS = 2000  # for a pretrained model, which gains little from further passes over a large set
@@ -48,7 +48,8 @@ def run(options: Options) -> None:
     if metric not in metrics:
         raise InputError(f"--best_metric={metric} is not one of this task's: {', '.join(metrics)}.")
     if not head.size:
-        learn_tokenizer(origin, options, train.texts + (getattr(train, "pairs", None) or []))
+        texts = train.texts + (getattr(train, "pairs", None) or [])
+        warn_of_unknown_tokens(learn_tokenizer(origin, options, texts), {"training texts": texts})
 
     settings = {
         "train": setup.digest(columns_of(train)),
@@ -66,6 +67,8 @@ def run(options: Options) -> None:
     job = _Job(head, strategy, origin, labelled, rows, metric)
     prepared = job.prepare(options.seed)  # before the folder is claimed, since it checks the remaining flags
     with folder.claim(options, settings, strategy) as path:
+        if keep_label_order(labelled, path):
+            prepared = job.prepare(options.seed)
         runs: list[dict[str, Any]] = []
         best = -math.inf, -math.inf
         for seed in range(options.seed, options.seed + options.seeds):

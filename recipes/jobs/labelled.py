@@ -1,8 +1,10 @@
 """A fine-tuning job's training and validation rows, as the flags name them."""
 
 import collections
+import contextlib
 import dataclasses
 import logging
+import os
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,12 @@ from kzoo import InputError
 from kzoo.data.mixtures import weighted_sources
 from kzoo.data.splits import split_rows
 from kzoo.io.notes import listing
+from kzoo.io.storage.checkpoints import checkpoint_path, checkpoint_steps
+from kzoo.io.storage.folder import read_config
+from kzoo.io.storage.writing import list_folder
 from recipes.cli.command import Options
 from recipes.jobs.heads import Head
-from recipes.runs import setup
+from recipes.runs import folder, setup
 
 log = logging.getLogger("kzoo")
 
@@ -22,13 +27,13 @@ log = logging.getLogger("kzoo")
 class Labelled:
     train: Any  # `Examples`, `Tagged` or `Questions`
     valid: Any
-    row_weights: list[float] | None  # they give each source its share of the loss
+    row_weights: list[float] | None  # they give each source its fraction of the loss
 
 
 def read_labelled(options: Options, head: Head) -> Labelled:
-    shares = setup.train_weights(options)
-    sources, train = weighted_sources(options.train, shares), head.read(options.train)
-    parts = [head.read(source, train) for source in sources] if shares else [train]
+    fractions = setup.train_weights(options)
+    sources, train = weighted_sources(options.train, fractions), head.read(options.train)
+    parts = [head.read(source, train) for source in sources] if fractions else [train]
     train, source_of = _joined(parts), np.repeat(np.arange(len(parts)), [len(part) for part in parts])
     if options.valid:
         setup.ignore(options, ["valid_share"], "is for when there is no --valid")
@@ -41,8 +46,24 @@ def read_labelled(options: Options, head: Head) -> Labelled:
     log.info("Rows: %s for training, %s for validation", f"{len(train):,}", f"{len(valid):,}")
     if getattr(train, "target", None) == "label":
         log.info("Labels: %s", listing([f"{k} ({n:,})" for k, n in collections.Counter(train.targets).most_common()]))
-    weights = (np.array(shares)[source_of] / np.bincount(source_of)[source_of]).tolist() if shares else None
+    weights = (np.array(fractions)[source_of] / np.bincount(source_of)[source_of]).tolist() if fractions else None
     return Labelled(train, valid, weights)
+
+
+def keep_label_order(labelled: Labelled, path: str) -> bool:
+    """Orders the labels as the checkpoints of the run in `path` do. Returns whether that changed anything.
+
+    A run that began when numbered labels were sorted as text ("1", "10", "2") has its logits in that order.
+    """
+    labels, seeds = vars(labelled.train).get("labels"), os.path.join(path, folder.SEEDS)
+    runs = [path, *(os.path.join(seeds, seed) for seed in list_folder(seeds))]
+    for checkpoint in (checkpoint_path(run, step) for run in runs for step in checkpoint_steps(run)):
+        with contextlib.suppress(InputError):  # Resuming reports a damaged checkpoint.
+            stored = read_config(checkpoint)["task"].get("labels")
+            if stored and labels and stored != labels and set(stored) == set(labels):
+                labelled.train.labels = labelled.valid.labels = stored
+                return True
+    return False
 
 
 def columns_of(rows: Any) -> dict[str, list[Any]]:

@@ -13,7 +13,7 @@ from kzoo.tokenizers import Tokenizer
 from recipes.cli.command import Options
 from recipes.runs import setup
 from recipes.runs.origin import Origin
-from recipes.runs.vocabulary import learn_tokenizer
+from recipes.runs.vocabulary import learn_tokenizer, warn_of_unknown_tokens
 
 log = logging.getLogger("kzoo")
 
@@ -50,6 +50,9 @@ def translation_material(options: Options, origin: Origin) -> Material:
         f"{len(valid):,}",
         "for validation" if valid_texts else "held out",
     )
+    sources = (options.source_prefix + source for text in texts for source, _ in text)
+    targets = (target for text in texts for _, target in text)
+    warn_of_unknown_tokens(tokenizer, {"sources": sources, "targets": targets}, train)
     if options.prepare_only:
         print(f"{sum(cache.tokens for cache in train):,} tokens are ready")
         return Material(tokenizer, None, valid, {})

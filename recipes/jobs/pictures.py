@@ -1,4 +1,4 @@
-"""What the training jobs add for pictures: finding that the data are such, and a size that suits them."""
+"""What the training jobs add for images: finding that the data are such, and a size that suits them."""
 
 import logging
 from typing import Any
@@ -12,16 +12,16 @@ from recipes.cli.command import Options
 from recipes.jobs.parallel_text import Material
 from recipes.runs import setup
 from recipes.runs.origin import Origin
-from recipes.runs.vocabulary import learn_tokenizer
+from recipes.runs.vocabulary import learn_tokenizer, warn_of_unknown_tokens
 
 log = logging.getLogger("kzoo")
 
 _LONGEST_SIDE, _MOST_FRAMES = 64, 16  # that a small preset takes from the data
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 1000
+_HELD_OUT_FRACTION, _MOST_HELD_OUT = 0.05, 1000
 
 
 def take_preset_for_images(options: Options, preset: str) -> None:
-    """Unless the flags name a model."""
+    """Chooses `preset` if the data are images, unless the flags name a model."""
     is_open = not (getattr(options, "preset", True) or getattr(options, "model", None))
     if (
         is_open
@@ -34,7 +34,7 @@ def take_preset_for_images(options: Options, preset: str) -> None:
 
 
 def own_sizes(options: Options, wanted: str) -> dict[str, int]:
-    """The settings with which a small preset takes the pictures at about their own size. `--set` overrides them."""
+    """The settings with which a small preset takes the images at about their own size. `--set` overrides them."""
     if not options.train or getattr(options, "preset", None) not in kzoo.models.preset_names(reads=("images", "clips")):
         return {}
     config: Any = kzoo.models.preset_config(options.preset)
@@ -61,7 +61,7 @@ def own_sizes(options: Options, wanted: str) -> dict[str, int]:
 
 
 def size_of(origin: Origin) -> tuple[int, ...] | None:
-    """That of the pictures that its model reads, if it does."""
+    """The size of the images or clips that the model reads, or None if it reads text."""
     if size := getattr(origin.config, "size", None):
         frames = f"{size[0]} frames of " * (len(size) == 3)
         log.info("The %s are stretched to %s%d x %d pixels (height x width)", origin.config.reads, frames, *size[-2:])
@@ -80,11 +80,12 @@ def captioning_material(options: Options, origin: Origin) -> Material:
     if options.valid:
         valid = read_captions(options.valid, size, reading)
     else:
-        rows = Examples([picture for picture, _ in train], None, [0.0] * len(train), "number", [])
-        parts = split_rows(rows, min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(train)))
+        rows = Examples([image for image, _ in train], None, [0.0] * len(train), "number", [])
+        parts = split_rows(rows, min(_HELD_OUT_FRACTION, _MOST_HELD_OUT / len(train)))
         train, valid = ([train[row] for row in part] for part in parts)
     log.info("Captions: %s for training, %s for validation", f"{len(train):,}", f"{len(valid):,}")
     tokenizer = learn_tokenizer(origin, options, [caption for _, caption in train])
+    warn_of_unknown_tokens(tokenizer, {"targets": (caption for _, caption in train)})
     chosen = {"seq_len": origin.seq_len, "batch_size": options.batch_size}
     data = kzoo.data.captioning(train, tokenizer, size, fixed_shapes=bool(options.tpu), seed=options.seed, **chosen)
     return Material(tokenizer, data, valid, {"train": setup.digest(train), **chosen})

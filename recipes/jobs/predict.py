@@ -18,8 +18,8 @@ _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 def run(options: Options) -> None:
     setup.require(options, "model")
     model = setup.load_for_text(options, "images", "clips")
-    writes, decoding = hasattr(model, "generate"), setup.decoding_options(options, model)
-    settle(getattr(model, "decoding", {}), decoding)  # so that a fault shows before anything is typed
+    generates, decoding = hasattr(model, "generate"), setup.decoding_options(options, model)
+    settle(getattr(model, "decoding", {}), decoding)  # so that an error shows before anything is typed
     setup.at_most_one(options, "source_column", "text_column")
     options.text_column = options.text_column or options.source_column
     keep = [name.strip() for name in options.keep_columns.split(",")] if options.keep_columns else []
@@ -32,7 +32,7 @@ def run(options: Options) -> None:
     total = 0
     while group := list(itertools.islice(rows, 1 if is_typed else max(_SORTED_TOGETHER, options.batch_size))):
         texts, pairs = [row.text for row in group], None if group[0].pair is None else [row.pair for row in group]
-        if writes and is_typed:
+        if generates and is_typed:
             decoding["on_text"] = lambda text: print(text, end="", file=sys.stderr, flush=True)
         if "seed" in decoding:  # a prompt that comes again gets another sample
             decoding["seed"] = options.seed + total

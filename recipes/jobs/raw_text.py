@@ -22,7 +22,7 @@ from recipes.runs.budget import Budget
 from recipes.runs.memory import require_room
 from recipes.runs.origin import Family, Origin, origin_of
 from recipes.runs.validation import Validation
-from recipes.runs.vocabulary import learn_tokenizer
+from recipes.runs.vocabulary import learn_tokenizer, warn_of_unknown_tokens
 
 log = logging.getLogger("kzoo")
 
@@ -58,10 +58,10 @@ def prepare(options: Options, family: Family, as_stream: bool = False) -> RawTex
     strategy = setup.strategy_for(options)
     is_demo, cache_dir = options.train is None, options.cache_dir or default_cache_dir()
     origin = origin_of(options, family, **({"vocab_size": _DEMO_VOCAB_SIZE} if is_demo and not options.model else {}))
-    rows = setup.batch_size(options, origin.seq_len, strategy, _DEMO_BATCH_SIZE if is_demo else 32)
+    batch_size = setup.batch_size(options, origin.seq_len, strategy, _DEMO_BATCH_SIZE if is_demo else 32)
     if not options.prepare_only:
         folder.check_early(options)
-        require_room(origin, options, rows, strategy)
+        require_room(origin, options, batch_size, strategy)
     if is_demo:
         log.info("With no --train, the text is the docstrings of the installed packages.")
         options.train, options.documents = docstring_corpus(cache_dir), "lines"
@@ -72,7 +72,8 @@ def prepare(options: Options, family: Family, as_stream: bool = False) -> RawTex
     if options.prepare_only:
         print(f"{sum(cache.tokens for cache in train):,} tokens are ready in {cache_dir}")
         return None
-    return RawText(strategy, origin, tokenizer, train, valid, weights, {"seq_len": origin.seq_len, "batch_size": rows})
+    shape = {"seq_len": origin.seq_len, "batch_size": batch_size}
+    return RawText(strategy, origin, tokenizer, train, valid, weights, shape)
 
 
 def plan(options: Options, data: tf.data.Dataset, held_out: tf.data.Dataset, score: Any) -> tuple[Budget, Validation]:
@@ -108,6 +109,7 @@ def _tokenize(
     valid = [tokenize(valid_corpus)[0]] if valid_corpus else valid
     log.info("Training text: %s", _describe(train, tokenizer))
     log.info("%s text: %s", "Validation" if valid_corpus else "Held-out", _describe(valid, tokenizer))
+    warn_of_unknown_tokens(tokenizer, {"training text": itertools.chain(*corpora)}, train)
     return tokenizer, train, valid
 
 

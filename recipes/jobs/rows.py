@@ -25,7 +25,7 @@ log = logging.getLogger("kzoo")
 
 
 def input_rows(model: Any, source: str | None, reading: ReadOptions, keep: Sequence[str] = ()) -> Iterator[InputRow]:
-    """What it is to answer."""
+    """The inputs that the model is to answer."""
     if (config := model.backbone.config).reads != "text":
         return picture_inputs(source, config.size, reading, keep)
     paired = getattr(model, "paired", None)
@@ -36,7 +36,7 @@ def input_rows(model: Any, source: str | None, reading: ReadOptions, keep: Seque
 
 def read_rows(model: Any, source: list[str], reading: ReadOptions) -> Any:
     if model.kind == "embedder" and model.backbone.config.reads != "text":
-        raise InputError("An Embedder is scored on pairs of texts, and this one reads pictures.")
+        raise InputError("An Embedder is scored on pairs of texts, and this one reads images.")
     read = {
         "classifier": lambda: _read_classes(model, source, reading),
         "embedder": lambda: read_examples(source, reading, target="number", paired=True),
@@ -54,7 +54,7 @@ def _read_questions(model: Any, source: list[str], reading: ReadOptions) -> Ques
 
 
 def _read_classes(model: Any, source: list[str], reading: ReadOptions) -> Examples:
-    """Public sets often number the classes that a published model names."""
+    """Public sets often number the classes that a pretrained model names."""
     read = functools.partial(read_examples, source, reading, target=model.target, paired=model.paired)
     if (config := model.backbone.config).reads != "text":
         read = functools.partial(read_labelled_pictures, source, config.size, reading, target=model.target, part="test")
