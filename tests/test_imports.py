@@ -8,11 +8,12 @@ import pytest
 
 from tests.processes import ROOT
 
-BASE = {"errors", "io"}
+BASE = {"errors", "io", "mode"}
 LEVEL_0 = {"layers", "tokenizers", "decoding", "training"}
 LEVEL_1 = {"models", "data"}
 ALLOWED = {
     "errors": set(),
+    "mode": set(),
     "io": {"errors"},
     **dict.fromkeys(LEVEL_0, BASE),
     "models": BASE | {"layers"},

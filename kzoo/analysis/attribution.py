@@ -7,9 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.analysis.reading import (
+    FLOAT32,
     Reading,
     hidden_states,
-    in_float32,
     intermediates,
     read,
     require_heads,
@@ -93,7 +93,7 @@ def _linearised(model: Task, reading: Reading, rows: int) -> Callable[[np.ndarra
     """
     outputs, stacks = intermediates(model, reading), list(reading.ids)
     x = tf.repeat(np.concatenate([hidden_states(model, outputs, stack)[0] for stack in stacks])[None], rows, axis=0)
-    with in_float32(model), tf.GradientTape(watch_accessed_variables=False) as inner:
+    with FLOAT32.applied(), tf.GradientTape(watch_accessed_variables=False) as inner:
         inner.watch(x)
         parts = tf.split(x, [len(ids) for ids in reading.ids.values()], axis=1)
         found = model.backbone(with_embeddings(reading, dict(zip(stacks, parts, strict=True))), intermediates=True)

@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from kzoo.analysis.quadrature import integrate_path
 from kzoo.analysis.reading import (
+    FLOAT32,
     Reading,
     first_stack,
     hidden_states,
-    in_float32,
     intermediates,
     read,
     with_embeddings,
@@ -81,7 +81,7 @@ def integrate(model: Any, reading: Reading, label: str | None, steps: int) -> In
         return tf.constant(start + shares[:, None, None] * (end - start), tf.float32)
 
     def outputs_at(x: Tensor) -> Tensor:
-        with in_float32(model):
+        with FLOAT32.applied():
             return model(with_embeddings(reading, {stack: x}))
 
     def with_gradient(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,6 @@
 """Which heads a model needs least. Both methods put a gate on each head's output, and leave the weights as they are."""
 
 import collections
-import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -11,13 +10,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kzoo.analysis.reading import in_float32, require_heads
+from kzoo.analysis.reading import FLOAT32, require_heads
 from kzoo.data import Dataset
 from kzoo.errors import InputError
 from kzoo.layers.part import Tensor
+from kzoo.mode import Mode
 from kzoo.models.heads import Head
 from kzoo.tasks import Task
-from kzoo.tasks.inference import changed
 from kzoo.training import Trainable
 from kzoo.training.step import Batch
 from kzoo.training.terms import Terms
@@ -92,15 +91,11 @@ def _endless(data: Any) -> Iterator[Batch]:
             yield tf.nest.map_structure(lambda x: x if x is None else tf.convert_to_tensor(x), batch)
 
 
-@contextlib.contextmanager
-def gated(model: Task, gates: Tensor) -> Iterator[None]:
-    """`gates` is [B or 1, heads], in the order of `backbone.heads()`."""
+def gated(model: Task, gates: Tensor) -> Mode:
+    """The mode with these `gates` [B or 1, heads], which are in the order of `backbone.heads()`."""
     attentions = [attention for stack in model.backbone.attentions().values() for attention in stack]
     parts = tf.split(gates, [len(attention.head_numbers) for attention in attentions], axis=1)
-    with in_float32(model), contextlib.ExitStack() as stack:
-        for attention, part in zip(attentions, parts, strict=True):
-            stack.enter_context(changed(attention, head_gates=part))
-        yield
+    return FLOAT32.replace(head_gates=dict(zip(map(id, attentions), parts, strict=True)))
 
 
 def _importance_of(model: Task) -> Callable[[Iterable[Batch], np.ndarray], np.ndarray]:
@@ -110,7 +105,7 @@ def _importance_of(model: Task) -> Callable[[Iterable[Batch], np.ndarray], np.nd
         gates = tf.tile(gates[None], [tf.reduce_prod(tf.shape(ids)[:-1]), 1])  # so that rows do not cancel
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(gates)
-            with gated(model, gates):
+            with gated(model, gates).applied():
                 loss = tf.math.divide_no_nan(*model.score(batch, False)[1]["loss"])
         return tf.reduce_sum(tf.abs(tape.gradient(loss, gates)), axis=0)
 
@@ -141,7 +136,7 @@ class _Gates(Trainable):
         super().__init__()
 
         def losses(batch: Batch, gates: Tensor) -> Terms:
-            with gated(model, gates):
+            with gated(model, gates).applied():
                 return {"loss": model.score(batch, False)[1]["loss"]}
 
         self._losses_with, self._keep, self.noise = losses, 1 - remove, keras.random.SeedGenerator(0)

@@ -1,8 +1,7 @@
 """One text as a model reads it, and the model's intermediates for it."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,13 @@ import tensorflow as tf
 from kzoo.data.windows import classifier_inputs, packed_lengths
 from kzoo.errors import InputError
 from kzoo.layers.part import Tensor
+from kzoo.mode import Mode
 from kzoo.models import Decoder, EncoderDecoder
 from kzoo.tasks import Task
 from kzoo.tasks.columns import encoded_texts
-from kzoo.tasks.inference import changed
-from kzoo.training.precision import precision_of
-from kzoo.training.weights import named_layers
 
 Ids = Sequence[int]
+FLOAT32 = Mode(precision="float32")  # for every analysis, whatever the model was trained in
 
 
 @dataclasses.dataclass
@@ -49,7 +47,7 @@ def read(model: Any, text: str, pair: str | None = None, max_tokens: int | None 
         raise InputError("The text is empty: it has no tokens to explain.")
     if isinstance(model.backbone, EncoderDecoder):
         if pair is None:
-            with changed(model, seq_len=limit):
+            with Mode(seq_len=limit).applied():
                 pair = model.infer(text, seed=0)[0]["text"]
         reading = read_ids(model, ids_of(model, text), tokenizer.for_targets().encode(pair), limit)
         return _with_copies(model, reading, text, pair) if model.backbone.copies and tokenizer.copy_places else reading
@@ -154,15 +152,9 @@ def with_embeddings(reading: Reading, embeddings: dict[str, Tensor]) -> dict[str
     return inputs | {f"{stack}_" * (len(reading.ids) > 1) + "input_embeddings": x for stack, x in embeddings.items()}
 
 
-@contextlib.contextmanager
-def in_float32(model: Task) -> Iterator[None]:
-    with precision_of(named_layers(model).values(), "float32"):
-        yield
-
-
 def intermediates(model: Task, reading: Reading) -> dict[str, np.ndarray]:
     """By name, without the axis of the batch."""
-    with in_float32(model):
+    with FLOAT32.applied():
         outputs = model.backbone(reading.inputs, intermediates=True)
     return _as_arrays(outputs)
 
@@ -170,7 +162,7 @@ def intermediates(model: Task, reading: Reading) -> dict[str, np.ndarray]:
 def traced_intermediates(model: Task, like: Reading) -> Callable[[Reading], dict[str, np.ndarray]]:
     """`intermediates`, for many readings."""
     specs = {name: tf.TensorSpec([1, None], tf.int32) for name in like.inputs}
-    with in_float32(model):
+    with FLOAT32.applied():
         function = tf.function(lambda inputs: model.backbone(inputs, intermediates=True), autograph=False)
         traced = function.get_concrete_function(specs)
     return lambda reading: _as_arrays(traced(tf.nest.map_structure(tf.constant, reading.inputs)))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kzoo.analysis.reading import Reading, in_float32
+from kzoo.analysis.reading import FLOAT32, Reading
 
 _MAPS = ("alignment", "word_weights", "turn_weights", "pair_alignment")
 
@@ -32,7 +32,7 @@ def views_of(model: Any, reading: Reading, outputs: dict[str, np.ndarray]) -> di
     if "copying" in outputs:
         views["copied"] = View(_copied_shares(reading, outputs), over="written")
     if getattr(model, "pooler", None) is not None:
-        with in_float32(model):
+        with FLOAT32.applied():
             views["pooling"] = View(model.pooler(outputs["sequence_output"][None], return_weights=True)[1].numpy()[0])
     return views
 

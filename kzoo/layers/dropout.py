@@ -1,9 +1,12 @@
 """Dropout with a cheap source of random bits."""
 
+from typing import Any
+
 import keras
 import tensorflow as tf
 
 from kzoo.layers.part import Tensor, register
+from kzoo.mode import follow_mode
 
 
 @register
@@ -13,6 +16,10 @@ class Dropout(keras.layers.Dropout):
     XLA's own generator takes half of a small model's step on a CPU. This fuses into the arithmetic around it, and
     costs three passes where nothing is fused.
     """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        follow_mode([self])
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
         if not training or self.rate == 0:

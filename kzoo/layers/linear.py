@@ -1,8 +1,10 @@
 """The two kinds of matrix: projections and embedding tables."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import keras
 import tensorflow as tf
 from keras import ops
 
@@ -83,3 +85,14 @@ def built_linear(inputs: int, outputs: int, use_bias: bool = True, **kwargs: Any
     layer = Linear(outputs, use_bias, inputs**-0.5, **kwargs)
     layer.build((None, inputs))
     return layer
+
+
+@contextlib.contextmanager
+def matrices_cast_once(layers: Iterable[keras.layers.Layer]) -> Iterator[None]:
+    """In a lower precision, a decoding loop would otherwise cast every weight again for each token."""
+    with keras.StatelessScope() as scope:
+        for layer in layers:
+            if isinstance(layer, Linear | Embedding) and layer.compute_dtype != layer.variable_dtype:
+                matrix = layer.weights[0]
+                scope.add_update((matrix, tf.cast(matrix.value, layer.compute_dtype)))
+        yield

@@ -5,6 +5,8 @@ from typing import Any, Self
 
 import keras
 
+from kzoo.mode import follow_mode
+
 Tensor = Any
 Shape = tuple[int | None, ...]
 
@@ -16,6 +18,10 @@ class Part(keras.layers.Layer):
 
     A constructor with `**options` takes its base class's arguments too.
     """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        follow_mode([self])
 
     def get_config(self) -> dict[str, Any]:
         names: set[str] = set()

@@ -10,6 +10,7 @@ from kzoo.errors import InputError
 from kzoo.layers import Embedding, LearnedPositions, MultiHeadAttention
 from kzoo.layers.part import Tensor
 from kzoo.layers.recompute import call_recomputed
+from kzoo.mode import current_mode, follow_mode
 from kzoo.models.config import Config, require_memory
 from kzoo.models.heads import Head, parse_heads
 
@@ -90,7 +91,7 @@ class Backbone(keras.Model):
         self.autocast = False  # ids that come as floats must not be rounded
         self.final_norm: keras.layers.Layer | None = None
         self.pretrained = False  # tasks choose gentler defaults for a backbone that has learned something
-        self.recompute = False
+        follow_mode([self])
 
     def build(self, input_shape: Any = None) -> None:
         if not self.built and self.attentions():
@@ -144,7 +145,7 @@ class Backbone(keras.Model):
     ) -> Tensor:
         """Adds the block's own to any `intermediates`."""
         if not intermediates:
-            recomputes = self.recompute and named["training"]
+            recomputes = current_mode().recompute and named["training"]
             return call_recomputed(block, *inputs, **named) if recomputes else block(*inputs, **named)
         x, weights = block(*inputs, return_weights=True, **named)
         for kind, values in block.values(*inputs).items():

@@ -1,5 +1,7 @@
 """What backbones that write text share, and the decoder-only kind."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -8,13 +10,14 @@ from keras import ops
 from kzoo.layers import MultiHeadAttention, describe_tokens
 from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens, counting_positions, pick
+from kzoo.mode import current_mode
+from kzoo.models import xla
 from kzoo.models.backbone import Backbone, as_inputs
 
 
 class Generative(Backbone):
     """A backbone that `kzoo.decoding` can search with. Every tensor of its context and its state has rows first."""
 
-    fixed_shapes = False  # set while its step is traced for XLA
     copies = False  # whether it has an output for each place of the source too, after those of the vocabulary
     carried_size = 0  # the width of a `carried_state`, with which a row reads on where the last batch's ended
     has_side_outputs = False  # whether training needs that state of it, or `losses.NAME` [B, T] to add to the loss
@@ -34,6 +37,13 @@ class Generative(Backbone):
     def step(self, ids: Tensor, index: Tensor, state: Any, context: Any) -> tuple[Tensor, Any]:
         """Takes in a token [B] at its place [B] in each row. Returns the next's log-probabilities, and the state."""
         raise NotImplementedError
+
+    def decoding_functions(self) -> tuple[Callable, Callable]:
+        """`prefill` and `step` as the mode runs them. The search between the steps is never compiled."""
+        if not current_mode().compiled:
+            return self.prefill, self.step
+        prefill = functools.partial(xla.padded_prefill, self.prefill, self.config.max_length)
+        return prefill, functools.partial(xla.compiled, self.step)
 
     def _log_probs(self, hidden: Tensor) -> Tensor:
         """From the last block's output at one position, [B, 1, D]."""

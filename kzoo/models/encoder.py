@@ -9,6 +9,8 @@ from kzoo.errors import InputError
 from kzoo.layers import HeadTransform, MultiHeadAttention, describe_tokens
 from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens, as_rows, pick, without_padding
+from kzoo.mode import current_mode
+from kzoo.models import xla
 from kzoo.models.backbone import Backbone, as_inputs
 
 
@@ -28,7 +30,6 @@ class Encoder(Backbone):
 
     blocks: list[Any]
     finetuning_factor = 1.0  # the rate to fine-tune at, over that of a BERT as wide
-    skips_padding = False  # set while inference is traced; it makes shapes depend on values, which XLA cannot have
 
     def embed(self, inputs: dict[str, Tensor], tokens: Tokens, training: bool = False) -> Tensor:
         """The input of the first block, [B, T, D]."""
@@ -39,11 +40,17 @@ class Encoder(Backbone):
     ) -> dict[str, Tensor]:
         """Runs the blocks on embeddings [B, T, D]."""
         blocks = self.blocks
-        if self.skips_padding and "padding_mask" in tokens and not intermediates:
+        if current_mode().skips_padding and "padding_mask" in tokens and not intermediates:
             count, (x, flat) = len(blocks) - (at is not None), without_padding(x, tokens)
             x = self._run(blocks[:count], None, x, {"tokens": flat}, False, training)["sequence_output"]
             x, blocks = as_rows(x, flat), blocks[count:]
         return self._run(blocks, self.final_norm, x, {"tokens": tokens}, intermediates, training, at=at)
+
+    def _encode_in_mode(self, *arguments: Any) -> dict[str, Tensor]:
+        return self._encode_compiled(*arguments) if current_mode().compiled else self.encode(*arguments)
+
+    def _encode_compiled(self, *arguments: Any) -> dict[str, Tensor]:
+        return xla.padded_encode(self.encode, *arguments)
 
     def pool(self, sequence: Tensor, tokens: Tokens) -> Tensor:
         """One vector a row: [B, T, D] -> [B, D]"""
@@ -55,7 +62,7 @@ class Encoder(Backbone):
         inputs = as_inputs(inputs, [self.config.input_key])
         tokens = describe_tokens(inputs)
         x = inputs["input_embeddings"] if "input_embeddings" in inputs else self.embed(inputs, tokens, training)
-        outputs = self.encode(x, tokens, None if intermediates else at, intermediates, training)
+        outputs = self._encode_in_mode(x, tokens, None if intermediates else at, intermediates, training)
         if at is None:
             outputs["pooled_output"] = self.pool(outputs["sequence_output"], tokens)
         elif intermediates:

@@ -49,7 +49,7 @@ class RecurrentEncoder(Recurrent, Encoder):
         inputs = as_inputs(inputs)
         tokens = self._describe(inputs)
         x = inputs["input_embeddings"] if "input_embeddings" in inputs else self.embed(inputs, tokens, training)
-        outputs = self.encode(x, tokens, at, intermediates, training)
+        outputs = self._encode_in_mode(x, tokens, at, intermediates, training)
         if at is None:
             outputs["pooled_output"], shown = self._pool(outputs["sequence_output"], tokens)
             outputs |= shown if intermediates else {}

@@ -10,6 +10,7 @@ from kzoo.errors import InputError
 from kzoo.io.images.pixels import as_shares
 from kzoo.layers.dropout import Dropout
 from kzoo.layers.part import Tensor
+from kzoo.models import xla
 from kzoo.models.backbone import BlocksConfig
 from kzoo.models.encoder import Encoder
 
@@ -122,6 +123,9 @@ class Vision(Encoder):
 
     def _embedded_patches(self, inputs: dict[str, Tensor]) -> Tensor:
         return self.patch_embedding(self.patches(self.config.normalised(inputs[self.config.reads], self.compute_dtype)))
+
+    def _encode_compiled(self, *arguments: Any) -> dict[str, Tensor]:
+        return xla.compiled(self.encode, *arguments)  # its sequences have one length, so it needs no padding
 
     def tables_of_positions(self) -> list[str]:
         return []

@@ -1,6 +1,5 @@
 """Saves a model's signatures, checks them, and publishes the next version."""
 
-import contextlib
 import json
 import logging
 import os
@@ -12,6 +11,7 @@ import tensorflow as tf
 
 from kzoo.errors import InputError, require_seq_len
 from kzoo.io.storage.writing import os_errors
+from kzoo.mode import Mode
 from kzoo.serving import checking, server_files, versions
 from kzoo.serving.arrays import PictureLimits, array_service, feed_for
 from kzoo.serving.encoders import encoder_service
@@ -24,10 +24,8 @@ from kzoo.serving.tracing import Tracer
 from kzoo.tasks import Task
 from kzoo.tasks.columns import encoded_texts
 from kzoo.tasks.generator import Generator
-from kzoo.tasks.inference import changed
 from kzoo.tokenizers import Tokenizer
 from kzoo.training.cluster import is_chief
-from kzoo.training.precision import precision_of
 
 log = logging.getLogger("kzoo")
 
@@ -89,13 +87,13 @@ def export(
         raise InputError("Call kzoo.export outside the strategy's scope.")
 
     server_files.require_writable(base.parent)
+    limits = _limits(model, seq_len, max_new_tokens) if isinstance(model, Task) else None
+    exact_mode = Mode(precision="float32", seq_len=limits.seq_len if limits else None)
+    served_mode = exact_mode.replace(precision=policy, skips_padding=bool(limits) and not xla, compiled=xla)
     # The check runs on a CPU, and a GPU's answers differ from those by more than it allows.
-    with tf.device("/CPU:0"), contextlib.ExitStack() as stack:
-        tracer = Tracer(model, policy, int8, xla)
-        stack.enter_context(precision_of(tracer.kzoo_layers, "float32"))
-        if isinstance(model, Task):
-            limits = _limits(model, seq_len, max_new_tokens)
-            stack.enter_context(changed(model, seq_len=limits.seq_len))
+    with tf.device("/CPU:0"), exact_mode.applied():
+        tracer = Tracer(model, served_mode, int8)
+        if limits:
             service = _task_service(model, limits, examples, tracer)
         else:
             columns = _examples(model, examples)

@@ -11,6 +11,7 @@ from kzoo.data.dataset import Metadata
 from kzoo.decoding import Options, search
 from kzoo.decoding.window import with_window
 from kzoo.layers.part import Tensor, register
+from kzoo.mode import current_mode
 from kzoo.models import Decoder
 from kzoo.tasks.generator import Generator
 from kzoo.tokenizers import Tokenizer
@@ -70,9 +71,9 @@ class CausalLM(Generator):
         inputs = {"token_ids": prompts.to_tensor(), "padding_mask": tf.sequence_mask(prompts.row_lengths())}
         if options.max_new_tokens is None:
             options = dataclasses.replace(options, max_new_tokens=self.default_limits(ids))
-        prefill, step = self.backbone.prefill, self.backbone.step
+        prefill, step = self.backbone.decoding_functions()
         if not self.carried_size:  # a state that was carried in training has no length to outgrow
             prefill, step = with_window(prefill, step, self.seq_len)
-        hooks["fixed_shapes"] = self.backbone.fixed_shapes
+        hooks["fixed_shapes"] = current_mode().compiled
         found = search(prefill, step, inputs, prompts, options, end_id=tokenizer.end_id, **hooks)
         return found | {"is_cut": lengths > self.seq_len}

@@ -69,6 +69,7 @@ class Classifier(FineTuned):
         self.transform = backbone.classifier_transform()
         self.drop = Dropout(dropout)
         self.logits = layers.Linear(len(self.labels) if self.labels else 1, name="logits")
+        self.logits.dtype_policy = "float32"  # bfloat16 would round a regression's answer to three digits
         self.build()
 
     @property
@@ -77,7 +78,6 @@ class Classifier(FineTuned):
         return "number" if self.labels is None else "labels" if self.multi_label else "label"
 
     def _mixed_layers(self) -> list[keras.layers.Layer]:
-        # bfloat16 would round a regression's answer to three digits.
         return [layer for layer in super()._mixed_layers() if layer is not self.logits]
 
     def call(self, inputs: Any, training: bool = False) -> Tensor:

@@ -2,11 +2,12 @@
 
 import codecs
 import collections
+import contextlib
 import logging
 import secrets
 import zlib
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -14,11 +15,11 @@ import tensorflow as tf
 from kzoo.decoding import Options
 from kzoo.decoding.options import IMPOSSIBLE, STRUCTURAL, settle
 from kzoo.errors import InputError
+from kzoo.layers.linear import matrices_cast_once
 from kzoo.layers.part import Tensor
+from kzoo.mode import current_mode
 from kzoo.tasks.columns import columns_for, is_single, spec_for
-from kzoo.tasks.inference import matrices_cast_once
 from kzoo.tasks.token_task import TokenTask
-from kzoo.tasks.xla import compiled_backbones
 from kzoo.tokenizers import Tokenizer
 from kzoo.training.carrying import carried_on
 from kzoo.training.precision import choose_precision
@@ -138,19 +139,23 @@ class Generator(TokenTask):
         streams = on_text is not None and is_final
         compiles = len(columns[0]) == structure.get("beams", 1) == 1 and self._compiles_one_row(precision)
 
-        def answer(text: Tensor, *values: Tensor) -> dict[str, Tensor]:
-            hooks = {"on_tokens": lambda ids: tf.numpy_function(self._hear, [ids[0]], tf.bool)} if streams else {}
-            chosen = Options(**structure, **dict(zip(by_row, values, strict=True)))
-            layers = named_layers(self).values()
-            with matrices_cast_once(layers), compiled_backbones(layers if compiles else []):
-                return self.answer(text, options=chosen, **hooks)
+        def answer(text: Tensor, stream: Tensor, *values: Tensor) -> dict[str, Tensor]:
+            def on_tokens(ids: Tensor) -> Tensor:
+                return tf.numpy_function(_TextStream.add_to, [stream[0], ids[0]], tf.bool)
 
-        specs = [spec_for(self.backbone.config), *(tf.TensorSpec([None], x.dtype) for x in by_row.values())]
+            chosen = Options(**structure, **dict(zip(by_row, values, strict=True)))
+            with current_mode().replace(compiled=compiles).applied(), matrices_cast_once(named_layers(self).values()):
+                return self.answer(text, options=chosen, **({"on_tokens": on_tokens} if streams else {}))
+
+        dtypes = [tf.int64, *(values.dtype for values in by_row.values())]
+        specs = [spec_for(self.backbone.config), *(tf.TensorSpec([None], dtype) for dtype in dtypes)]
         traced = self._traced((*sorted(structure.items()), *by_row, streams, compiles), answer, specs, precision)
-        self._listener = _Listener(self.tokenizer, self.continues_text, on_text) if on_text else None
-        results = self._results(self._in_batches(traced, columns, batch_size, *by_row.values()), faults)
-        if self._listener and not faults:
-            self._listener.finish(results[0]["text"])
+        stream = _TextStream(self.tokenizer, self.continues_text, on_text) if on_text else None
+        with stream.opened() if stream else contextlib.nullcontext():
+            keys = np.full(len(columns[0]), id(stream), np.int64)
+            results = self._results(self._in_batches(traced, columns, batch_size, keys, *by_row.values()), faults)
+        if stream and not faults:
+            stream.finish(results[0]["text"])
         return results
 
     def generate(self, texts: str | Iterable[str], max_new_tokens: int | None = None, **options: Any) -> Any:
@@ -178,11 +183,6 @@ class Generator(TokenTask):
             f"{'end' if self.keeps_end else 'start'}."
         )
 
-    def _hear(self, id: np.integer) -> bool:
-        if self._listener:
-            self._listener.hear(int(id))
-        return True
-
 
 def _row_seeds(texts: list[Any], seed: int) -> np.ndarray:
     copies: collections.Counter[bytes] = collections.Counter()
@@ -193,15 +193,31 @@ def _row_seeds(texts: list[Any], seed: int) -> np.ndarray:
     return seeds
 
 
-class _Listener:
+class _TextStream:
     """Turns ids into text as they come, holding back the bytes of a character that is not yet whole."""
+
+    # A traced function serves every thread, so it is told which stream its ids are for.
+    _open: ClassVar[dict[int, "_TextStream"]] = {}
 
     def __init__(self, tokenizer: Any, continuing: bool, on_text: Callable[[str], Any]) -> None:
         self._spellings, self._on_text = tokenizer.spellings(), on_text
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._drops_space, self._said = tokenizer.prefix_space and not continuing, 0
 
-    def hear(self, id: int) -> None:
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        self._open[id(self)] = self
+        try:
+            yield
+        finally:
+            del self._open[id(self)]
+
+    @classmethod
+    def add_to(cls, key: np.integer, id: np.integer) -> bool:
+        cls._open[int(key)]._add(int(id))
+        return True
+
+    def _add(self, id: int) -> None:
         text = self._decoder.decode(self._spellings[id] if id < len(self._spellings) else b"")
         if text and self._drops_space:
             text, self._drops_space = text.removeprefix(" "), False

@@ -1,7 +1,8 @@
 """Sequence to sequence: translation, summaries, replies, captions."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import keras
@@ -13,6 +14,7 @@ from kzoo.decoding import Options, search
 from kzoo.decoding.constraints import certainly
 from kzoo.errors import InputError, require_positive
 from kzoo.layers.part import Tensor, register
+from kzoo.mode import current_mode
 from kzoo.models import EncoderDecoder, Transformer
 from kzoo.tasks.columns import array_inputs
 from kzoo.tasks.generator import Generator
@@ -122,9 +124,9 @@ class Seq2Seq(Generator):
     def _prefixed(self, text: Tensor) -> Tensor:
         return self.source_prefix + text if self.source_prefix else text
 
-    def _prefill_and_start(self, inputs: Any, max_length: Tensor) -> tuple[Tensor, Any, Any]:
+    def _prefill_and_start(self, prefill: Callable, inputs: Any, max_length: Tensor) -> tuple[Tensor, Any, Any]:
         tokenizer: Any = self.tokenizer
-        log_probs, context, state = self.backbone.prefill(inputs, max_length)
+        log_probs, context, state = prefill(inputs, max_length)
         return certainly(tokenizer.start_id, log_probs), context, state
 
     def default_limits(self, ids: tf.RaggedTensor) -> Tensor:
@@ -149,9 +151,10 @@ class Seq2Seq(Generator):
         inputs["decoder_token_ids"] = start = tf.fill([tf.size(is_cut), 1], tokenizer.decoder_start_id)
         limits = tf.minimum(tf.cast(limits, tf.int32), self.backbone.config.max_length)
         prompts, options = tf.RaggedTensor.from_tensor(start), dataclasses.replace(options, max_new_tokens=limits)
-        prefill = self._prefill_and_start if options.force_start else self.backbone.prefill
-        hooks |= {"shares_context": True, "fixed_shapes": self.backbone.fixed_shapes}
-        found = search(prefill, self.backbone.step, inputs, prompts, options, end_id=tokenizer.end_id, **hooks)
+        prefill, step = self.backbone.decoding_functions()
+        prefill = functools.partial(self._prefill_and_start, prefill) if options.force_start else prefill
+        hooks |= {"shares_context": True, "fixed_shapes": current_mode().compiled}
+        found = search(prefill, step, inputs, prompts, options, end_id=tokenizer.end_id, **hooks)
         if spare := self.backbone.copies * (self.backbone.config.vocab_size - tokenizer.vocab_size):
             written = found["token_ids"]  # copies count from the end of the backbone's vocabulary
             copied = tf.where(written < tokenizer.vocab_size + spare, tokenizer.pad_id, written - spare)

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import json
 import logging
+import threading
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, ClassVar, Self
 
@@ -15,13 +16,13 @@ from kzoo.data.classification import report_cut
 from kzoo.data.dataset import Dataset, Metadata
 from kzoo.errors import InputError, require_seq_len
 from kzoo.layers.part import Tensor
+from kzoo.mode import Mode, current_mode, follow_mode
 from kzoo.models import Backbone, preset_names
 from kzoo.tasks.columns import array_inputs, as_batch, columns_for, spec_for
-from kzoo.tasks.inference import for_inference
 from kzoo.tokenizers import Tokenizer
 from kzoo.training import Trainable
 from kzoo.training.keras_losses import compiled_loss_term
-from kzoo.training.precision import choose_precision
+from kzoo.training.precision import choose_precision, is_pinned
 from kzoo.training.step import Batch
 from kzoo.training.terms import Terms
 from kzoo.training.weights import named_layers
@@ -69,6 +70,16 @@ class Task(Trainable):
         for layer in self.layers:
             if not layer.built:
                 layer.build((None, self.backbone.config.width))
+        follow_mode(layer for layer in named_layers(self).values() if not is_pinned(layer))
+
+    @property
+    def seq_len(self) -> int:
+        """The most tokens that the model reads at once."""
+        return current_mode().seq_len or self._seq_len
+
+    @seq_len.setter
+    def seq_len(self, value: int) -> None:
+        self._seq_len = value
 
     # Training
 
@@ -202,8 +213,9 @@ class Task(Trainable):
             raise InputError("This model has no tokenizer, so it cannot take text.")
         functions, policy = self._answerers.functions, choose_precision(precision)[0]
         key = key, json.dumps(self.settings() | {"decoding": None})  # the user may have changed one since
-        if (key, policy) not in functions:
-            with for_inference(named_layers(self).values(), policy):
+        mode = Mode(precision=policy, skips_padding=True, seq_len=current_mode().seq_len)
+        with self._answerers.lock, mode.applied():
+            if (key, policy) not in functions:
                 functions[key, policy] = tf.function(function, autograph=False).get_concrete_function(*specs)
         return functions[key, policy]
 
@@ -240,4 +252,5 @@ class _Answerers:
 
     def __init__(self) -> None:
         self.functions: dict[tuple[Hashable, str], Callable] = {}
+        self.lock = threading.RLock()  # so that threads which start together trace once
         self.reported = (0, 0)  # how many texts were last said to be cut, of how many

@@ -1,13 +1,13 @@
 """Choosing and setting the precision that a model computes in. Weights stay float32."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import keras
 import tensorflow as tf
 
 from kzoo.errors import InputError
+from kzoo.mode import ModePolicy
 
 PRECISIONS = ("auto", "float32", "mixed_bfloat16", "mixed_float16")
 
@@ -45,24 +45,14 @@ def cpu_features() -> set[str]:
 
 
 def is_pinned(layer: keras.layers.Layer) -> bool:
-    """Whether the layer was made with `dtype="float32"`, and did not just take the global policy."""
-    return layer.dtype_policy.name == "float32" and layer.dtype_policy is not keras.config.dtype_policy()
+    """Whether the layer was given `dtype="float32"`, and did not just take the global policy."""
+    policy = layer.dtype_policy
+    return type(policy) is keras.DTypePolicy and policy.name == "float32" and policy is not keras.config.dtype_policy()
 
 
 def set_precision(layers: Iterable[keras.layers.Layer], policy: str) -> None:
-    chosen = keras.config.dtype_policy() if policy == keras.config.dtype_policy().name else keras.DTypePolicy(policy)
+    """Sets the layers' own precision, in which they compute unless a mode has another."""
+    plain = keras.config.dtype_policy() if policy == keras.config.dtype_policy().name else keras.DTypePolicy(policy)
     for layer in layers:
-        if layer.variable_dtype == chosen.variable_dtype and layer.dtype_policy.name != policy:
-            layer.dtype_policy = chosen
-
-
-@contextlib.contextmanager
-def precision_of(layers: Iterable[keras.layers.Layer], policy: str) -> Iterator[None]:
-    """Sets a policy for a while, such as while a function is traced."""
-    before = [(layer, layer.dtype_policy) for layer in layers]
-    set_precision((layer for layer, _ in before), policy)
-    try:
-        yield
-    finally:
-        for layer, old in before:
-            layer.dtype_policy = old
+        if layer.variable_dtype == plain.variable_dtype and layer.dtype_policy.name != policy:
+            layer.dtype_policy = ModePolicy(policy) if isinstance(layer.dtype_policy, ModePolicy) else plain

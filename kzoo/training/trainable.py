@@ -9,13 +9,14 @@ import keras
 import tensorflow as tf
 
 from kzoo.errors import InputError
+from kzoo.mode import Mode, follow_mode
 from kzoo.training.carrying import CARRIED, rows_in_order
 from kzoo.training.feeding import for_scoring, require_an_end
 from kzoo.training.fitting import fitting
 from kzoo.training.keras_internals import NoSymbolicBuild
 from kzoo.training.keras_losses import compiled_loss_term
 from kzoo.training.optimizers import OPTIMIZERS, make_optimizer
-from kzoo.training.precision import choose_precision, is_pinned, precision_of, set_precision
+from kzoo.training.precision import choose_precision, is_pinned, set_precision
 from kzoo.training.run import Run, means
 from kzoo.training.schedules import Schedule
 from kzoo.training.step import Batch, Step, StepOptions
@@ -131,7 +132,9 @@ class Trainable(NoSymbolicBuild, keras.Model):
 
     def use_precision(self, policy: str) -> None:
         self.precision = policy
-        set_precision(self._mixed_layers(), policy)
+        own, mixed = {id(layer) for layer in kzoo_layers(self, but=Trainable)}, self._mixed_layers()
+        follow_mode(layer for layer in mixed if id(layer) in own)
+        set_precision(mixed, policy)
         self.train_function = self.test_function = self.predict_function = None
 
     def _mixed_layers(self) -> list[keras.layers.Layer]:
@@ -240,11 +243,8 @@ class Trainable(NoSymbolicBuild, keras.Model):
         return bool(tf.config.get_visible_devices("GPU")) and all(layer.supports_jit for layer in layers)
 
     def _score_as_compiled(self, batch: Batch, training: bool) -> tuple[Any, Terms, Terms]:
-        # Set again while tracing: another model that shares these layers may have been compiled since.
-        for layer in named_layers(self).values():
-            if hasattr(layer, "recompute"):
-                layer.recompute = self.recompute
-        with precision_of(self._mixed_layers(), self.precision):
+        # Another model that shares these layers may have been compiled since, so their own precision will not do.
+        with Mode(precision=self.precision, recompute=self.recompute).applied():
             predictions, losses, metrics = self.score(batch, training)
         return (
             predictions,

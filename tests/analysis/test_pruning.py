@@ -28,7 +28,7 @@ def test_removing_heads_is_silencing_them(make, name):
     pruned = analysis.remove_heads(analysis.remove_heads(model, heads[::2]), map(str, heads[1::2]))
     assert pruned.backbone.heads() == [head for head in model.backbone.heads() if head not in heads]
     assert pruned.count_params() <= model.count_params() - len(heads) * 2 * 4 * 16
-    with gated(model, np.array([[head not in heads for head in model.backbone.heads()]], "float32")):
+    with gated(model, np.array([[head not in heads for head in model.backbone.heads()]], "float32")).applied():
         np.testing.assert_allclose(pruned(inputs), model(inputs), atol=2e-5)
     assert not np.allclose(pruned(inputs), model(inputs), atol=1e-3)
     silence(model, heads)

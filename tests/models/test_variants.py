@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import kzoo
 from kzoo.layers.reversible import call_reversible
+from kzoo.mode import Mode
 from tests import toys
 
 IDS = np.array([[2, 7, 9, 11, 13, 6, 3], [2, 8, 20, 5, 9, 21, 3]], "int32")
@@ -169,8 +170,8 @@ def test_with_no_positions_a_set_has_no_order_and_a_graph_limits_the_view():
 def test_a_pruned_head_is_a_silent_one(part):
     model = kzoo.tasks.CausalLM(made("plain-nano", part, layers=1))
     pruned = kzoo.analysis.remove_heads(model, ["decoder.0.0"])
-    model.backbone.blocks[0].attention.head_gates = tf.constant([[0.0, 1.0]])
-    close(pruned(IDS), model(IDS))
+    with Mode(head_gates={id(model.backbone.blocks[0].attention): tf.constant([[0.0, 1.0]])}).applied():
+        close(pruned(IDS), model(IDS))
 
 
 def test_a_low_rank_model_opens_at_a_greater_length(tmp_path):

@@ -72,14 +72,15 @@ def test_dropout_follows_the_seed_and_the_step():
     assert len(set(losses(1))) == 3
 
 
-def test_recomputation_gives_the_same_weights_dropout_included():
-    found = []
+def test_recomputation_gives_the_same_weights_dropout_included(monkeypatch):
+    found, recomputed, recompute_grad = [], [], tf.recompute_grad
+    monkeypatch.setattr(tf, "recompute_grad", lambda function: recomputed.append(1) or recompute_grad(function))
     for recompute in (False, True):
         keras.utils.set_random_seed(0)
         model = kzoo.tasks.MaskedLM(toys.backbone(dropout=0.3, attention_dropout=0.3))
         model.compile(keras.optimizers.SGD(0.5), recompute=recompute, jit_compile=True)
         model.fit(tf.data.Dataset.from_tensors(toys.masked_batch()), epochs=3, verbose=0)
-        assert model.backbone.recompute == recompute
+        assert bool(recomputed) == recompute
         found.append(toys.weights_of(model))
     toys.assert_same_weights(*found, atol=1e-5)
 

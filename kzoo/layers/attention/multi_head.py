@@ -14,6 +14,7 @@ from kzoo.layers.attention.dot_product import DotProductAttention, heads_first
 from kzoo.layers.linear import Linear
 from kzoo.layers.part import Part, Tensor, build_all, register
 from kzoo.layers.tokens import Tokens, as_one_row, as_rows, counting_positions, with_padding
+from kzoo.mode import current_mode
 
 Memory = dict[str, Tensor]  # "key" and "value", each [B, H, S, E]
 
@@ -40,8 +41,6 @@ class MultiHeadAttention(Part):
     """
 
     shares_query_and_key = False
-    grows_cache = True  # unset while a step is traced for XLA, which compiles again for each shape
-    head_gates: Tensor | None = None  # set while heads are ranked: a factor on each one's output, [B or 1, H]
 
     def __init__(
         self,
@@ -169,8 +168,8 @@ class MultiHeadAttention(Part):
         return self.attend.mix(query, memory["key"], memory["value"], self.visible(tokens, keys), training, bias)
 
     def _joined(self, mixed: Tensor, tokens: Tokens) -> Tensor:
-        if self.head_gates is not None:
-            mixed *= ops.cast(self.head_gates, mixed.dtype)[:, None, :, None]
+        if (gates := current_mode().head_gates.get(id(self))) is not None:
+            mixed *= ops.cast(gates, mixed.dtype)[:, None, :, None]
         return self.out(as_one_row(ops.reshape(mixed, (*ops.shape(mixed)[:2], self.query.units)), tokens))
 
     def values(self, source: Tensor) -> Tensor:
@@ -192,9 +191,9 @@ class MultiHeadAttention(Part):
         )
 
     def empty_state(self, rows: Tensor, length: Tensor) -> Memory:
-        """A cache for up to `length` tokens."""
+        """A cache for up to `length` tokens. It starts empty and grows with the text, unless the step is compiled."""
         heads = len(self.key_head_numbers)
-        shape = [rows, heads, 0 if self.grows_cache else length, self.key.units // heads]
+        shape = [rows, heads, length if current_mode().compiled else 0, self.key.units // heads]
         return {name: tf.zeros(shape, self.compute_dtype) for name in ("key", "value")}
 
     def state_for_prompts(self, lengths: Tensor, max_length: Tensor) -> Memory:
@@ -211,7 +210,7 @@ class MultiHeadAttention(Part):
         return self.recall(x, state, tokens, {"positions": tf.range(ops.shape(state["key"])[2])[None]})[0], state
 
     def _cached(self, new: Memory, positions: Tensor, state: Memory) -> Memory:
-        if self.grows_cache:
+        if not current_mode().compiled:
             state = {name: _with_room(x, positions) for name, x in state.items()}
         rows, heads, *_ = ops.shape(state["key"])
         axes = tf.range(rows)[:, None, None], tf.range(heads)[:, None], positions[:, None]
