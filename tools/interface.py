@@ -10,7 +10,7 @@ from unittest import mock
 
 import kzoo
 import recipes
-from kzoo.layers.starting_weights import blank_weights
+from kzoo.layers.initializers import blank_weights
 from kzoo.training.weights import named_weights
 
 # Beside its constructor and what it has from Keras. A class's other members are kzoo's own business.

@@ -11,7 +11,7 @@ from kzoo.analysis.report import Report, explain
 from kzoo.analysis.roles import HeadRole, head_roles
 from kzoo.analysis.survey import Survey, survey_corpus
 from kzoo.analysis.views import View
-from kzoo.models.heads import Head
+from kzoo.models.backbone import Head
 
 __all__ = [
     "AttentionMap",

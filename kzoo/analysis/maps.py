@@ -64,7 +64,7 @@ def attention_maps(model: Task, text: str, pair: str | None = None) -> dict[str,
 def maps_of(model: Task, outputs: dict[str, np.ndarray]) -> dict[str, list[AttentionMap]]:
     def one(kind: str, layer: int, attention: MultiHeadAttention) -> AttentionMap:
         weights, values = (outputs[output_name(model, kind, f"attention_{x}.{layer}")] for x in ("weights", "values"))
-        projection = attention.out.kernel.numpy().reshape(len(values), values.shape[-1], -1)
+        projection = np.asarray(attention.out.matrix()).reshape(len(values), values.shape[-1], -1)
         return AttentionMap(attention.head_numbers, weights, values, projection, visible_to(attention, weights))
 
     stacks = model.backbone.attentions().items()

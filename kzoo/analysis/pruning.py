@@ -7,8 +7,8 @@ import numpy as np
 
 from kzoo.analysis.reading import require_heads
 from kzoo.errors import InputError
-from kzoo.layers.starting_weights import blank_weights
-from kzoo.models.heads import Head, parse_heads
+from kzoo.layers.initializers import blank_weights
+from kzoo.models.backbone import Head, parse_heads
 from kzoo.models.presets import from_config
 from kzoo.tasks import Task
 from kzoo.training.weights import assign, named_weights

@@ -15,7 +15,7 @@ from kzoo.data import Dataset
 from kzoo.errors import InputError
 from kzoo.layers.part import Tensor
 from kzoo.mode import Mode
-from kzoo.models.heads import Head
+from kzoo.models.backbone import Head
 from kzoo.tasks import Task
 from kzoo.training import Trainable
 from kzoo.training.step import Batch

@@ -12,7 +12,7 @@ from kzoo.analysis.reading import Reading, first_stack, output_name, read_corpus
 from kzoo.analysis.syntax import RelationScore, score_relations
 from kzoo.errors import InputError
 from kzoo.io import Parse
-from kzoo.models.heads import Head
+from kzoo.models.backbone import Head
 from kzoo.tasks import Task
 
 _POSITIONAL, _RARE = 0.9, 0.5

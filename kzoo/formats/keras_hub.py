@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from kzoo.errors import InputError
-from kzoo.layers.starting_weights import blank_weights
+from kzoo.layers.initializers import blank_weights
 from kzoo.models import Backbone, Bert, BertConfig, Gpt2, Gpt2Config
 from kzoo.tasks import CausalLM, Classifier, MaskedLM, Task
 from kzoo.tokenizers import ByteLevelBPE, Tokenizer, WordPiece

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from kzoo.errors import InputError
-from kzoo.layers.starting_weights import blank_weights
+from kzoo.layers.initializers import blank_weights
 from kzoo.models.backbone import BackboneConfig
 from kzoo.models.presets import from_config
 from kzoo.tasks import CausalLM, Classifier, Embedder, MaskedLM, Seq2Seq, SpanAnswerer, Tagger, Task

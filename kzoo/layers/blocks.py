@@ -1,17 +1,57 @@
-"""Transformer blocks. They are given their parts and only wire the residuals."""
+"""Transformer blocks, their feed-forward layers, and the loop that runs a stack of them."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from keras import Layer
+import tensorflow as tf
+from keras import Layer, ops
 
 from kzoo.errors import InputError
 from kzoo.layers.dropout import Dropout
+from kzoo.layers.linear import Linear
 from kzoo.layers.part import Part, Shape, Tensor, build_all, register
+from kzoo.layers.recompute import call_recomputed
 from kzoo.layers.tokens import Tokens, given_tokens, pick, pick_tokens, with_padding
+from kzoo.mode import current_mode
+
+
+def run_blocks(
+    blocks: Sequence[Layer],
+    norm: Layer | None,
+    x: Tensor,
+    arguments: dict[str, Any],
+    intermediates: bool,
+    training: bool,
+    source: Tensor | None = None,
+    at: Tensor | None = None,
+) -> dict[str, Tensor]:
+    """Runs a stack of blocks, then `norm`, on embeddings [B, T, D]. Each takes `arguments`, and the last `at` too."""
+    outputs = {"hidden_states.0": x} if intermediates else {}
+    for index, block in enumerate(blocks):
+        named = arguments | {"training": training} | ({"at": at} if at is not None and block is blocks[-1] else {})
+        x = run_block(block, index, [x] if source is None else [x, source], named, outputs)
+    return {"sequence_output": x if norm is None else norm(x), **outputs}
+
+
+def run_block(
+    block: Any, index: int, inputs: list[Tensor], named: dict[str, Any], intermediates: dict[str, Tensor]
+) -> Tensor:
+    """Runs one block. Unless `intermediates` is empty, the block's output and attention weights are added to it."""
+    if not intermediates:
+        recomputes = current_mode().recompute and named["training"]
+        return call_recomputed(block, *inputs, **named) if recomputes else block(*inputs, **named)
+    x, weights = block(*inputs, return_weights=True, **named)
+    for kind, values in block.values(*inputs).items():
+        name = "cross_attention" if kind == "cross" else "attention"
+        intermediates[f"{name}_weights.{index}"] = weights[kind] if isinstance(weights, dict) else weights
+        intermediates[f"{name}_values.{index}"] = values
+    intermediates[f"hidden_states.{index + 1}"] = x
+    return x
 
 
 class Block(Part):
-    """What all blocks share."""
+    """The base class of blocks. A block is given its sublayers, and only wires the norms and residuals."""
 
     def __init__(
         self,
@@ -35,24 +75,24 @@ class Block(Part):
         build_all(x_shape, self.attention, self.attention_norm, self.feed_forward, self.feed_forward_norm)
 
     def values(self, x: Tensor, source: Tensor | None = None) -> dict[str, Tensor]:
-        """What each head mixes when the block is called on `x`, [B, H, S, E], under "self" and "cross"."""
-        own = {"self": self.attention.values(self._enter(self.attention_norm, x, {}))}
+        """Each head's values [B, H, S, E] when the block is called on `x`, under "self" and "cross"."""
+        own = {"self": self.attention.values(self._norm_input(self.attention_norm, x, {}))}
         return own if source is None else own | {"cross": self.cross_attention.values(source)}
 
-    def _enter(self, norm: Layer | None, x: Tensor, tokens: Tokens) -> Tensor:
+    def _norm_input(self, norm: Layer | None, x: Tensor, tokens: Tokens) -> Tensor:
         return given_tokens(norm, x, tokens) if self.norm_first and norm is not None else x
 
-    def _leave(self, norm: Layer | None, x: Tensor, update: Tensor, tokens: Tokens, training: bool) -> Tensor:
+    def _add_residual(self, norm: Layer | None, x: Tensor, update: Tensor, tokens: Tokens, training: bool) -> Tensor:
         x = x + self.drop(update, training=training)
         return given_tokens(norm, x, tokens) if not self.norm_first and norm is not None else x
 
     def _feed_forward(self, x: Tensor, tokens: Tokens, training: bool) -> Tensor:
-        update = given_tokens(self.feed_forward, self._enter(self.feed_forward_norm, x, tokens), tokens)
-        return self._leave(self.feed_forward_norm, x, update, tokens, training)
+        update = given_tokens(self.feed_forward, self._norm_input(self.feed_forward_norm, x, tokens), tokens)
+        return self._add_residual(self.feed_forward_norm, x, update, tokens, training)
 
 
 def attended(attention: Layer, return_weights: bool, *inputs: Any, **named: Any) -> tuple[Tensor, Tensor | None]:
-    """The output, and the weights only if they are wanted: an efficient attention has none to hand."""
+    """Returns the output, and the weights only if they are wanted, since efficient attention never builds them."""
     found = attention(*inputs, return_weights=return_weights, **named)
     return found if return_weights else (found, None)
 
@@ -76,13 +116,13 @@ class EncoderBlock(Block):
         x_mask: Tensor | None = None,
     ) -> Tensor:
         tokens = with_padding(tokens, mask, x_mask)
-        normed = self._enter(self.attention_norm, x, tokens)
+        normed = self._norm_input(self.attention_norm, x, tokens)
         if at is None:
             update, weights = attended(self.attention, return_weights, normed, tokens=tokens)
         else:
             x, keys, tokens = pick(x, at), tokens, pick_tokens(tokens, at)
             update, weights = attended(self.attention, return_weights, pick(normed, at), normed, tokens, keys)
-        x = self._feed_forward(self._leave(self.attention_norm, x, update, tokens, training), tokens, training)
+        x = self._feed_forward(self._add_residual(self.attention_norm, x, update, tokens, training), tokens, training)
         return (x, weights) if return_weights else x
 
 
@@ -135,27 +175,108 @@ class DecoderBlock(Block):
         if (source is None) != (self.cross_attention is None):
             raise InputError("A decoder block takes a source if, and only if, it has cross_attention.")
         tokens, weights = with_padding(tokens, mask, x_mask), {}
-        normed = self._enter(self.attention_norm, x, tokens)
+        normed = self._norm_input(self.attention_norm, x, tokens)
         update, weights["self"] = attended(self.attention, return_weights, normed, tokens=tokens)
-        x = self._leave(self.attention_norm, x, update, tokens, training)
+        x = self._add_residual(self.attention_norm, x, update, tokens, training)
         if self.cross_attention is not None:
-            normed = self._enter(self.cross_attention_norm, x, tokens)
+            normed = self._norm_input(self.cross_attention_norm, x, tokens)
             queries = {name: value for name, value in tokens.items() if name != "attention_mask"}  # that one is [T, T]
             keys = with_padding(source_tokens, source_mask)
             update, weights["cross"] = attended(self.cross_attention, return_weights, normed, source, queries, keys)
-            x = self._leave(self.cross_attention_norm, x, update, tokens, training)
+            x = self._add_residual(self.cross_attention_norm, x, update, tokens, training)
         x = self._feed_forward(x, tokens, training)
         return (x, weights) if return_weights else x
 
     def decode(
         self, x: Tensor, positions: Tensor, state: Any, memory: Any = None, source_tokens: Tokens | None = None
     ) -> tuple[Tensor, Any]:
-        """The call for new tokens alone. `state` is its attention's, and `memory` its cross-attention's."""
-        update, state = self.attention.decode(self._enter(self.attention_norm, x, {}), positions, state)
-        x = self._leave(self.attention_norm, x, update, {}, training=False)
+        """Runs the block on new tokens alone. `state` is self-attention's cache, and `memory` cross-attention's."""
+        update, state = self.attention.decode(self._norm_input(self.attention_norm, x, {}), positions, state)
+        x = self._add_residual(self.attention_norm, x, update, {}, training=False)
         if self.cross_attention is not None:
-            update = self.cross_attention.consult(
-                self._enter(self.cross_attention_norm, x, {}), positions, memory, source_tokens
+            update = self.cross_attention.attend_from_beams(
+                self._norm_input(self.cross_attention_norm, x, {}), positions, memory, source_tokens
             )
-            x = self._leave(self.cross_attention_norm, x, update, {}, training=False)
+            x = self._add_residual(self.cross_attention_norm, x, update, {}, training=False)
         return self._feed_forward(x, {}, training=False), state
+
+
+def _gelu(x: Tensor) -> Tensor:
+    """Uses erf, which is three times as fast as the erfc in TensorFlow's GELU, but is inexact in 16 bits."""
+    if x.dtype != "float32":
+        return ops.gelu(x, approximate=False)
+    return x * (0.5 + 0.5 * ops.erf(x * 0.5**0.5))
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": _gelu,
+    "gelu_tanh": partial(ops.gelu, approximate=True),
+    "relu": ops.relu,
+    "silu": ops.silu,
+    "tanh": ops.tanh,
+}
+
+
+def checked_activation(name: str) -> str:
+    if name not in ACTIVATIONS:
+        raise InputError(f"There is no activation {name!r}. Choose from {', '.join(ACTIVATIONS)}.")
+    return name
+
+
+@register
+class FeedForward(Part):
+    """`down(activation(up(x)))`, with a hidden layer of `inner_width` units."""
+
+    def __init__(
+        self, inner_width: int, activation: str = "gelu", use_bias: bool = True, init_std: float = 0.02, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.inner_width, self.activation = inner_width, checked_activation(activation)
+        self.use_bias, self.init_std = use_bias, init_std
+        self.supports_masking = True
+
+    def _linear(self, name: str, inputs: int, outputs: int) -> Linear:
+        layer = Linear(outputs, self.use_bias, self.init_std, name=name, dtype=self.dtype_policy)
+        layer.build((None, inputs))
+        return layer
+
+    def build(self, input_shape: tuple[Any, ...]) -> None:
+        self.up = self._linear("up", input_shape[-1], self.inner_width)
+        self.down = self._linear("down", self.inner_width, input_shape[-1])
+
+    def call(self, x: Tensor, training: bool = False) -> Tensor:
+        # When no gradient needs its input, oneDNN fuses TensorFlow's own GELU into the matrix multiplication.
+        is_fused = self.activation == "gelu" and self.use_bias and self.compute_dtype == "bfloat16" and not training
+        return self.down(self.up(x, then=tf.nn.gelu if is_fused else ACTIVATIONS[self.activation]))
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
+
+
+@register
+class GatedFeedForward(FeedForward):
+    """`down(activation(gate(x)) * up(x))`: GeGLU with "gelu", SwiGLU with "silu" (Shazeer 2020)."""
+
+    def build(self, input_shape: tuple[Any, ...]) -> None:
+        self.gate = self._linear("gate", input_shape[-1], self.inner_width)
+        super().build(input_shape)
+
+    def call(self, x: Tensor, training: bool = False) -> Tensor:
+        return self.down(ACTIVATIONS[self.activation](self.gate(x)) * self.up(x))
+
+
+@register
+class HeadTransform(Part):
+    """`norm(activation(dense(x)))`, as in BERT's masked-LM head. The norm may be None."""
+
+    def __init__(self, dense: Linear, activation: str, norm: Layer | None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.dense, self.activation, self.norm = dense, checked_activation(activation), norm
+
+    def build(self, input_shape: Shape) -> None:
+        build_all(input_shape, self.dense)
+        build_all((*input_shape[:-1], self.dense.units), self.norm)
+
+    def call(self, x: Tensor) -> Tensor:
+        x = ACTIVATIONS[self.activation](self.dense(x))
+        return x if self.norm is None else self.norm(x)

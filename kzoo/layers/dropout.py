@@ -11,7 +11,7 @@ from kzoo.mode import follow_mode
 
 @register
 class Dropout(keras.layers.Dropout):
-    """Keras's, but that it hashes each row's number and each column's with the seed, and mixes the two.
+    """Keras's dropout, with random bits from hashing each element's row and column with the seed.
 
     XLA's own generator takes half of a small model's step on a CPU. This fuses into the arithmetic around it, and
     costs three passes where nothing is fused.

@@ -1,4 +1,8 @@
-"""The two kinds of matrix: projections and embedding tables."""
+"""Projections and embedding tables.
+
+A Transformer's weight matrices are all multiplied in `project` or `Embedding.logits`. Other code calls the layer, or
+reads `Linear.matrix()`, so another way to store or adapt a matrix changes this file and no model.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -8,8 +12,8 @@ import keras
 import tensorflow as tf
 from keras import ops
 
+from kzoo.layers.initializers import normal
 from kzoo.layers.part import Part, Shape, Tensor, register
-from kzoo.layers.starting_weights import normal
 
 
 def project(
@@ -19,7 +23,7 @@ def project(
     then: Callable[[Tensor], Tensor] | None = None,
     transposed: bool = False,
 ) -> Tensor:
-    """[..., in] times [in, out] as one 2-D product. A batched product has a far slower gradient on a CPU.
+    """Multiplies [..., in] by [in, out] in two dimensions, since a batched one has a far slower gradient on a CPU.
 
     The bias and the activation `then` come before the reshape, where TensorFlow can fuse them.
     """
@@ -29,13 +33,13 @@ def project(
 
 
 def look_up(table: Tensor, ids: Tensor) -> Tensor:
-    # From its value: a variable that has once been gathered from is copied whenever it is read.
+    # This gathers from the value, since TensorFlow copies a variable on every read once it has been gathered from.
     return tf.gather(tf.convert_to_tensor(table), ops.cast(ids, "int32"))
 
 
 @register
 class Linear(Part):
-    """`x @ kernel + bias` over the last axis. The kernel starts as a truncated normal of deviation `init_std`."""
+    """`x @ kernel + bias` over the last axis. The kernel is initialized from a truncated normal, by `init_std`."""
 
     def __init__(self, units: int, use_bias: bool = True, init_std: float = 0.02, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -49,9 +53,13 @@ class Linear(Part):
         if self.use_bias:
             self.bias = self.add_weight(name="bias", shape=(self.units,), initializer="zeros")
 
+    def matrix(self) -> Tensor:
+        """The [in, out] matrix that the layer multiplies by."""
+        return self.kernel
+
     def call(self, x: Tensor, then: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """`then` is an activation."""
-        return project(ops.cast(x, self.compute_dtype), self.kernel, self.bias if self.use_bias else None, then)
+        return project(ops.cast(x, self.compute_dtype), self.matrix(), self.bias if self.use_bias else None, then)
 
 
 @register
@@ -81,7 +89,7 @@ class Embedding(Part):
 
 
 def built_linear(inputs: int, outputs: int, use_bias: bool = True, **kwargs: Any) -> Linear:
-    """One that starts with outputs about as large as its inputs."""
+    """Builds a `Linear` that is initialized so that its outputs are about as large as its inputs."""
     layer = Linear(outputs, use_bias, inputs**-0.5, **kwargs)
     layer.build((None, inputs))
     return layer

@@ -6,9 +6,9 @@ import numpy as np
 from keras import ops
 
 from kzoo.errors import InputError
+from kzoo.layers.initializers import normal
 from kzoo.layers.linear import look_up
 from kzoo.layers.part import Part, Shape, Tensor, register
-from kzoo.layers.starting_weights import normal
 from kzoo.layers.tokens import Tokens, are_tokens, counting_positions, document_runs, with_padding
 
 
@@ -17,7 +17,7 @@ def frequencies(width: int, base: float) -> np.ndarray:
     return (base ** (-np.arange(0, width, 2) / width)).astype("float32")
 
 
-def _angles(x: Tensor, positions: Tensor | None, base: float) -> Tensor:
+def position_angles(x: Tensor, positions: Tensor | None, base: float) -> Tensor:
     positions = counting_positions(x) if positions is None else positions
     return ops.cast(positions, "float32")[..., None] * frequencies(x.shape[-1], base)  # [B, T, D/2]
 
@@ -32,7 +32,7 @@ class SinusoidalPositions(Part):
         self.supports_masking = True
 
     def call(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
-        angles = _angles(x, positions, self.base)
+        angles = position_angles(x, positions, self.base)
         waves = ops.stack([ops.sin(angles), ops.cos(angles)], axis=-1 if self.interleaved else -2)
         waves = ops.reshape(waves, (*ops.shape(angles)[:2], 2 * angles.shape[-1]))
         return x + ops.cast(waves[..., : x.shape[-1]], x.dtype)
@@ -102,7 +102,9 @@ class LearnedPositions(Part):
     def call(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
         # XLA would clamp a lookup past the table without a word.
         if (x.shape[1] or 0) > self.max_length:
-            raise InputError(f"Rows of {x.shape[1]} tokens are longer than the model's max_length, {self.max_length}.")
+            raise InputError(
+                f"Sequences of {x.shape[1]} tokens are longer than the model's max_length, {self.max_length}."
+            )
         positions = counting_positions(x) if positions is None else positions
         return x + ops.cast(look_up(self.embeddings, positions), x.dtype)
 
@@ -138,28 +140,6 @@ class RelativePositions(Part):
         ahead = np.arange(-self.max_distance, self.max_distance + 1)
         count = self.buckets if self.causal else self.buckets // 2
         distance, exact = np.maximum(-ahead, 0) if self.causal else np.abs(ahead), count // 2
-        share = np.log(np.maximum(distance, 1) / exact) / np.log(self.max_distance / exact)
-        far = np.minimum(exact + (share * (count - exact) + 1e-9).astype(int), count - 1)  # powers of 2 lie on edges
+        fraction = np.log(np.maximum(distance, 1) / exact) / np.log(self.max_distance / exact)
+        far = np.minimum(exact + (fraction * (count - exact) + 1e-9).astype(int), count - 1)  # powers of 2 lie on edges
         return (np.where(distance < exact, distance, far) + (0 if self.causal else count) * (ahead > 0)).astype("int32")
-
-
-@register
-class RotaryPositions(Part):
-    """Turns queries or keys [B, T, H, E] so that their products depend on distance alone (Su et al. 2021).
-
-    Feature i is paired with feature i + E/2, as in Llama and ModernBERT.
-    """
-
-    def __init__(self, base: float = 10_000.0, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.base = base
-
-    def build(self, x_shape: tuple[Any, ...]) -> None:
-        if x_shape[-1] % 2:
-            raise InputError(f"Rotary positions need an even head width, not {x_shape[-1]}.")
-
-    def call(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
-        angles = _angles(x, positions, self.base)[:, :, None]  # [B, T, 1, E/2]
-        cos, sin = ops.cos(angles), ops.sin(angles)
-        first, second = ops.split(ops.cast(x, "float32"), 2, axis=-1)
-        return ops.cast(ops.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1), x.dtype)

@@ -1,4 +1,4 @@
-"""The description of a row's tokens that blocks hand to attention.
+"""The description of a sequence's tokens that blocks hand to attention.
 
 It is a dictionary, and every entry is optional:
 
@@ -6,7 +6,7 @@ It is a dictionary, and every entry is optional:
 - `document_ids` [B, T]: tokens see only tokens with the same id.
 - `positions` [B, T]: for rotary positions, causality and windows; 0, 1, 2, ... if absent.
 - `attention_mask` [B, T, S]: anything else, true where a token may look.
-- `earlier` [B, M, D] and `earlier_mask` [B, M]: what came before the row's document 0, for `SegmentAttention`.
+- `earlier` [B, M, D] and `earlier_mask` [B, M]: what came before the sequence's document 0, for `SegmentAttention`.
 - `spread` [B, T] and `kept` [N]: the vectors come as one row [1, N, D], with no padding. See `without_padding`.
 """
 
@@ -36,7 +36,7 @@ def describe_tokens(inputs: dict[str, Tensor]) -> Tokens:
 
 
 def document_runs(tokens: Tokens) -> Tensor | None:
-    """Each token's document, numbered from 0 along the row whatever the ids are: [B, T]. None if it is not packed."""
+    """Each token's document, numbered in order from 0 whatever the ids are: [B, T]. None if it is not packed."""
     if (documents := tokens.get("document_ids")) is None:
         return None
     is_new = ops.not_equal(documents, ops.roll(documents, 1, axis=1)) & (counting_positions(documents) > 0)
@@ -73,7 +73,7 @@ def as_one_row(x: Tensor, tokens: Tokens) -> Tensor:
 
 
 def as_rows(x: Tensor, tokens: Tokens) -> Tensor:
-    """The way back. Padding gets copies of a row's last token."""
+    """Undoes `as_one_row`. Padding gets copies of a sequence's last token."""
     return tf.gather(tf.squeeze(x, 0), tokens["spread"]) if "spread" in tokens else x
 
 

@@ -1,34 +1,34 @@
 """Backbones: one architecture a file, with its config and presets."""
 
 from kzoo.models.backbone import Backbone, BackboneConfig, BlocksConfig
-from kzoo.models.bahdanau import Bahdanau, BahdanauConfig
-from kzoo.models.bart import Bart, BartConfig, Marian, MarianConfig
-from kzoo.models.bert import Bert, BertConfig
-from kzoo.models.bert_kin import DistilBert, DistilBertConfig, Roberta, RobertaConfig
-from kzoo.models.bilstm_attention import BilstmAttention, BilstmAttentionConfig
-from kzoo.models.captioner import Captioner, CaptionerConfig
-from kzoo.models.composed_decoder import ComposedDecoder, ComposedDecoderConfig
-from kzoo.models.composed_encoder import ComposedEncoder, ComposedEncoderConfig
-from kzoo.models.decoder import Decoder
-from kzoo.models.encoder import Encoder
-from kzoo.models.encoder_decoder import EncoderDecoder
-from kzoo.models.esim import Esim, EsimConfig
-from kzoo.models.gpt2 import Gpt2, Gpt2Config
-from kzoo.models.han import Han, HanConfig
-from kzoo.models.hran import Hran, HranConfig
-from kzoo.models.llama import Llama, LlamaConfig
-from kzoo.models.lstm_lm import LstmLM, LstmLMConfig
-from kzoo.models.luong import Luong, LuongConfig
-from kzoo.models.modern_bert import ModernBert, ModernBertConfig
-from kzoo.models.perceiver import Perceiver, PerceiverConfig
-from kzoo.models.pointer_generator import PointerGenerator, PointerGeneratorConfig
+from kzoo.models.composed.decoder import ComposedDecoder, ComposedDecoderConfig
+from kzoo.models.composed.encoder import ComposedEncoder, ComposedEncoderConfig
+from kzoo.models.composed.vector_encoder import VectorEncoder, VectorEncoderConfig
+from kzoo.models.decoders.decoder import Decoder
+from kzoo.models.decoders.gpt2 import Gpt2, Gpt2Config
+from kzoo.models.decoders.llama import Llama, LlamaConfig
+from kzoo.models.encoders.bert import Bert, BertConfig
+from kzoo.models.encoders.distilbert_roberta import DistilBert, DistilBertConfig, Roberta, RobertaConfig
+from kzoo.models.encoders.encoder import Encoder
+from kzoo.models.encoders.modern_bert import ModernBert, ModernBertConfig
 from kzoo.models.presets import from_preset, preset_config, preset_names, register
-from kzoo.models.sutskever import Sutskever, SutskeverConfig
-from kzoo.models.t5 import T5, T5Config
-from kzoo.models.transformer import Transformer, TransformerConfig
-from kzoo.models.vector_encoder import VectorEncoder, VectorEncoderConfig
-from kzoo.models.vit import Vit, VitConfig
-from kzoo.models.vivit import Vivit, VivitConfig
+from kzoo.models.recurrent.bahdanau import Bahdanau, BahdanauConfig
+from kzoo.models.recurrent.bilstm_attention import BilstmAttention, BilstmAttentionConfig
+from kzoo.models.recurrent.esim import Esim, EsimConfig
+from kzoo.models.recurrent.han import Han, HanConfig
+from kzoo.models.recurrent.hran import Hran, HranConfig
+from kzoo.models.recurrent.lstm_lm import LstmLM, LstmLMConfig
+from kzoo.models.recurrent.luong import Luong, LuongConfig
+from kzoo.models.recurrent.pointer_generator import PointerGenerator, PointerGeneratorConfig
+from kzoo.models.recurrent.sutskever import Sutskever, SutskeverConfig
+from kzoo.models.seq2seq.bart import Bart, BartConfig, Marian, MarianConfig
+from kzoo.models.seq2seq.encoder_decoder import EncoderDecoder
+from kzoo.models.seq2seq.t5 import T5, T5Config
+from kzoo.models.seq2seq.transformer import Transformer, TransformerConfig
+from kzoo.models.vision.captioner import Captioner, CaptionerConfig
+from kzoo.models.vision.perceiver import Perceiver, PerceiverConfig
+from kzoo.models.vision.vit import Vit, VitConfig
+from kzoo.models.vision.vivit import Vivit, VivitConfig
 
 __all__ = [
     "T5",

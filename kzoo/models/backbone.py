@@ -1,18 +1,39 @@
-"""What all backbones share: a config, stacks of blocks, and a way to be saved."""
+"""What all backbones share: a config, stacks of blocks with named attention heads, and a way to be saved."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import keras
 
 from kzoo.errors import InputError
 from kzoo.layers import Embedding, LearnedPositions, MultiHeadAttention
 from kzoo.layers.part import Tensor
-from kzoo.layers.recompute import call_recomputed
-from kzoo.mode import current_mode, follow_mode
+from kzoo.mode import follow_mode
 from kzoo.models.config import Config, require_memory
-from kzoo.models.heads import Head, parse_heads
+
+
+class Head(NamedTuple):
+    """Written as `encoder.3.7`. Both numbers count from 0, and stay the same when other heads are removed."""
+
+    kind: str  # "encoder" or "decoder" for a stack's attention to itself, "cross" for the decoder's to the source
+    layer: int
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.kind}.{self.layer}.{self.number}"
+
+
+def parse_heads(names: str) -> set[Head]:
+    """Parses names such as `encoder.3.7`, separated by spaces."""
+    heads = set()
+    for name in names.split():
+        if not (parts := re.fullmatch(r"(encoder|decoder|cross)\.([0-9]+)\.([0-9]+)", name)):
+            raise InputError(f"A head's name is encoder, decoder or cross, its layer and its number: not {name!r}.")
+        heads.add(Head(parts[1], int(parts[2]), int(parts[3])))
+    return heads
+
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 
@@ -28,22 +49,22 @@ class BackboneConfig(Config):
     width: int = 768
     max_length: int = 512
     dropout: float = 0.1
-    published: bool = False  # whether its weights were trained elsewhere; training then goes on gently
+    published: bool = False  # whether it came pretrained from elsewhere, which lowers the learning rate
 
     @property
     def input_key(self) -> str:
         return "token_ids" if self.reads == "text" else self.reads
 
     def row_bytes(self, seq_len: int, recompute: bool) -> int:
-        """A floor on the activations that training keeps for one row."""
+        """A lower bound on the bytes of activations that training keeps for one sequence."""
         raise NotImplementedError
 
     def training_defaults(self) -> dict[str, Any]:
-        """Where this architecture's defaults are not a recipe's own: flags by name, and `decoding`."""
+        """The defaults that differ from a recipe's for this architecture: flags by name, and `decoding`."""
         return {}
 
     def unexportable(self) -> list[str]:
-        """The settings in use that take away its counterpart in Transformers."""
+        """The settings in use that Transformers has no equivalent of."""
         return []
 
 
@@ -95,24 +116,28 @@ class Backbone(keras.Model):
 
     def build(self, input_shape: Any = None) -> None:
         if not self.built and self.attentions():
-            self._leave_out(parse_heads(self.config.removed_heads))
+            self._remove_heads(parse_heads(self.config.removed_heads))
         for layer in self.layers:
             if not layer.built:
                 layer.build((None, None, self.config.width))
 
+    def bind_tokenizer(self, tokenizer: Any) -> None:
+        """Receives the task's tokenizer. A backbone that must know what some ids mean overrides this."""
+
     def suit(self, tokenizer: Any) -> None:
-        """A task calls this with its tokenizer, for a backbone that must know what some ids mean."""
+        """The older name of `bind_tokenizer`. Tasks call it, so that a subclass may override either."""
+        self.bind_tokenizer(tokenizer)
 
     def attentions(self) -> dict[str, list[MultiHeadAttention]]:
         """Each block's attention, by the `kind` of a `Head`."""
         raise NotImplementedError
 
     def heads(self) -> list[Head]:
-        """Those that it has."""
+        """The attention heads that have not been pruned."""
         stacks = self.attentions().items()
         return [Head(kind, at, n) for kind, stack in stacks for at, x in enumerate(stack) for n in x.head_numbers]
 
-    def _leave_out(self, removed: set[Head]) -> None:
+    def _remove_heads(self, removed: set[Head]) -> None:
         if unknown := removed - set(self.heads()):
             raise InputError(f"This model has no head {min(unknown)}.")
         for kind, layer in {head[:2] for head in removed}:
@@ -122,38 +147,34 @@ class Backbone(keras.Model):
                 raise InputError(f"Each attention keeps at least one head, and {kind}.{layer} would have none.")
             attention.kept_heads = kept
 
-    def _run(
-        self,
-        blocks: Sequence[keras.layers.Layer],
-        norm: keras.layers.Layer | None,
-        x: Tensor,
-        arguments: dict[str, Any],
-        intermediates: bool,
-        training: bool,
-        source: Tensor | None = None,
-        at: Tensor | None = None,
-    ) -> dict[str, Tensor]:
-        """Runs a stack on embeddings [B, T, D]. Each block takes `arguments`, and the last takes `at` too."""
-        outputs = {"hidden_states.0": x} if intermediates else {}
-        for index, block in enumerate(blocks):
-            named = arguments | {"training": training} | ({"at": at} if at is not None and block is blocks[-1] else {})
-            x = self._run_block(block, index, [x] if source is None else [x, source], named, outputs)
-        return {"sequence_output": x if norm is None else norm(x), **outputs}
+    def levels(self) -> list[list[keras.layers.Layer]]:
+        """The layers from the bottom up: the input embeddings, then the blocks at each depth of every stack."""
+        parts = self._parts()
+        levels = [[layer for name, layer in parts.items() if "embedding" in name and name != "output_embedding"]]
+        for name, block in parts.items():
+            if (depth := name.partition(".")[2]).isdecimal():
+                levels += [[] for _ in range(int(depth) + 2 - len(levels))]
+                levels[int(depth) + 1].append(block)
+        return levels
 
-    def _run_block(
-        self, block: Any, index: int, inputs: list[Tensor], named: dict[str, Any], intermediates: dict[str, Tensor]
-    ) -> Tensor:
-        """Adds the block's own to any `intermediates`."""
-        if not intermediates:
-            recomputes = current_mode().recompute and named["training"]
-            return call_recomputed(block, *inputs, **named) if recomputes else block(*inputs, **named)
-        x, weights = block(*inputs, return_weights=True, **named)
-        for kind, values in block.values(*inputs).items():
-            name = "cross_attention" if kind == "cross" else "attention"
-            intermediates[f"{name}_weights.{index}"] = weights[kind] if isinstance(weights, dict) else weights
-            intermediates[f"{name}_values.{index}"] = values
-        intermediates[f"hidden_states.{index + 1}"] = x
-        return x
+    def freeze(self, blocks: int) -> None:
+        """Stops training the input embeddings and the lowest blocks. Compile the task after this.
+
+        An output layer that is tied to the embeddings is frozen with them.
+
+        Args:
+            blocks: how many blocks to freeze. An encoder-decoder freezes this many in each of its stacks.
+
+        Example:
+            >>> backbone = kzoo.models.from_preset("gpt-nano")
+            >>> backbone.freeze(2)
+        """
+        levels = self.levels()
+        if not 0 <= blocks < len(levels):
+            raise InputError(f"This model has {len(levels) - 1} blocks, so {blocks} cannot be frozen.")
+        for level in levels[: blocks + 1]:
+            for layer in level:
+                layer.trainable = False
 
     def _parts(self) -> dict[str, keras.layers.Layer]:
         public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
@@ -163,11 +184,11 @@ class Backbone(keras.Model):
         }
 
     def tables_of_positions(self) -> list[str]:
-        """The names of the weights that have a row for each place up to `max_length`."""
+        """The names of the weights that have a row for each position up to `max_length`."""
         return [f"{name}.embeddings" for name, layer in self._parts().items() if isinstance(layer, LearnedPositions)]
 
     def pretraining_rate(self) -> float:
-        """A peak rate at which Muon trains this model from scratch."""
+        """A peak learning rate at which Muon trains this model from scratch."""
         raise NotImplementedError
 
     def get_config(self) -> dict[str, Any]:

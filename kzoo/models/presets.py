@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from kzoo.errors import InputError
 from kzoo.layers import part
 from kzoo.models.backbone import Backbone, BackboneConfig
-from kzoo.models.parts import PartsConfig
+from kzoo.models.composed.parts import PartsConfig
 
 Kind = TypeVar("Kind", bound=type[Backbone])
 

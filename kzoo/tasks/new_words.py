@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.errors import InputError
-from kzoo.layers.starting_weights import blank_weights
+from kzoo.layers.initializers import blank_weights
 from kzoo.models.presets import from_config
 from kzoo.tasks.masked_lm import MaskedLM
 from kzoo.tokenizers import Tokenizer

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import kzoo
-from kzoo.layers.reversible import call_reversible
+from kzoo.layers.variants.reversible import call_reversible
 from kzoo.mode import Mode
 from tests import toys
 

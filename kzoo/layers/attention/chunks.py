@@ -1,14 +1,14 @@
-"""Rows cut into chunks, so that attention's cost grows in step with their length. Tensors are [B, H, T, ...]."""
+"""Sequences cut into chunks, so that attention's cost grows in step with their length. Tensors are [B, H, T, ...]."""
 
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 from keras import ops
 
-from kzoo.layers.masks import HIDDEN
+from kzoo.layers.attention.masks import HIDDEN
 from kzoo.layers.part import Tensor
 
-FAR = 2**30  # a place that is near no token
+FAR = 2**30  # a position that is near no token
 _CHUNK = 64
 
 Piece = tuple[Tensor, Tensor]  # attention to some of the keys: its output, and the log of its softmax's denominator
@@ -43,9 +43,9 @@ class Band:
         padded, count = tf.pad(chunks, ends, constant_values=tf.cast(fill, x.dtype)), ops.shape(chunks)[2]
         return tf.concat([padded[:, :, start : start + count] for start in range(2 + after)], axis=3)
 
-    def distances(self, places: Tensor, key_places: Tensor) -> Tensor:
+    def distances(self, positions: Tensor, key_positions: Tensor) -> Tensor:
         """How far each key lies before its query: [B, H, T] -> [B, H, N, C, 3C], or 2C if causal."""
-        return _in_chunks(places, self._size)[..., None] - self._keys(key_places, FAR)[..., None, :]
+        return _in_chunks(positions, self._size)[..., None] - self._keys(key_positions, FAR)[..., None, :]
 
     def is_near(self, distances: Tensor) -> Tensor:
         return (distances <= self._radius) & (distances >= (0 if self._causal else -self._radius))
@@ -71,15 +71,15 @@ def merged(pieces: Sequence[Piece]) -> Tensor:
     """What one softmax over the keys of all the pieces gives."""
     if len(pieces) == 1:
         return pieces[0][0]
-    shares = tf.nn.softmax(tf.concat([log_total for _, log_total in pieces], axis=-1))
-    return tf.add_n([output * shares[..., at : at + 1] for at, (output, _) in enumerate(pieces)])
+    fractions = tf.nn.softmax(tf.concat([log_total for _, log_total in pieces], axis=-1))
+    return tf.add_n([output * fractions[..., at : at + 1] for at, (output, _) in enumerate(pieces)])
 
 
 def summed_products(query: Tensor, key: Tensor, value: Tensor, runs: Tensor | None, causal: bool) -> Tensor:
     """For each token, the sum of `(query · key) value` over the tokens of its document, in float32.
 
-    With no softmax between the products, keys and values can be summed first. `runs` is `document_runs`. Pairs inside
-    a chunk are taken one by one, and each chunk hands on one sum for the document that crosses its edge.
+    With no softmax between the matrix multiplications, keys and values can be summed first. `runs` is `document_runs`.
+    Pairs inside a chunk are taken one by one, and each chunk hands on one sum for the document that crosses its edge.
     """
     query, key, value = (tf.cast(x, tf.float32) for x in (query, key, value))
     if runs is None and not causal:

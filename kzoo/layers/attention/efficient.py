@@ -7,8 +7,7 @@ import tensorflow as tf
 from keras import ops
 
 from kzoo.errors import InputError
-from kzoo.layers.attention.dot_product import heads_first
-from kzoo.layers.attention.multi_head import Memory, MultiHeadAttention
+from kzoo.layers.attention.multi_head import Memory, MultiHeadAttention, heads_first
 from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import Tokens, are_tokens
 
@@ -39,7 +38,9 @@ class EfficientAttention(MultiHeadAttention):
         if "attention_mask" in tokens:
             raise InputError(f"{type(self).__name__} takes no attention_mask, which has an entry for every pair.")
         if keys is not tokens:
-            raise InputError(f"{type(self).__name__} attends from all of a row to itself: it takes no source, or at.")
+            raise InputError(
+                f"{type(self).__name__} attends from a whole sequence to itself: it takes no source, or at."
+            )
         tokens = tokens | {"padding_mask": are_tokens(query, tokens)}
         query, key, value = heads_first(query), memory["key"], memory["value"]
         mixed = heads_first(tf.cast(self._mix_rows(query, key, value, tokens, training), value.dtype))
@@ -56,12 +57,12 @@ class EfficientAttention(MultiHeadAttention):
         return query * (query.shape[-1] ** -0.5 if self.scale is None else self.scale)
 
     def decode(self, x: Tensor, positions: Tensor, state: Memory) -> tuple[Tensor, Memory]:
-        """For whole prompts, or for one token a row."""
+        """For whole prompts, or for one token of each sequence."""
         tokens = {"positions": positions}
-        new = self.remember(x, tokens)
+        new = self.project_keys_and_values(x, tokens)
         state = self._cached(new, positions, state)
         if x.shape[1] != 1:
-            return self.recall(x, new, tokens, tokens)[0], state
+            return self.attend_to(x, new, tokens, tokens)[0], state
         query, key = self._queries(x, tokens), self._step_keys(state["key"])
         visible = self.visible(tokens, {"positions": tf.range(ops.shape(key)[2])[None]})
         bias = self._step_bias(heads_first(query), key, positions)

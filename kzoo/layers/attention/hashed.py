@@ -8,11 +8,11 @@ from keras import ops
 
 from kzoo.errors import InputError
 from kzoo.layers.attention.chunks import FAR, Band, Piece, merged
-from kzoo.layers.attention.dot_product import heads_first
 from kzoo.layers.attention.efficient import EfficientAttention
-from kzoo.layers.masks import HIDDEN
+from kzoo.layers.attention.masks import HIDDEN
+from kzoo.layers.attention.multi_head import heads_first
+from kzoo.layers.initializers import normal
 from kzoo.layers.part import Tensor, register
-from kzoo.layers.starting_weights import normal
 from kzoo.layers.tokens import Tokens, document_runs
 
 _OWN_SCORE = -1e4  # a token looks at itself only if it sees nothing else
@@ -24,7 +24,7 @@ class LshAttention(EfficientAttention):
 
     In each of `rounds`, a fixed random rotation deals the tokens into `buckets`. A token sees the `neighbours` nearest
     of its own bucket on each side, in any round, and each of them once. The paper's chunks hold the same and a few
-    more, but which ones depends on later tokens and on what else is in the row.
+    more, but which ones depends on later tokens and on what else is in the sequence.
     """
 
     shares_query_and_key = True
@@ -71,11 +71,11 @@ class LshAttention(EfficientAttention):
         band, is_token = Band(length, self.neighbours, self.causal), tokens["padding_mask"][:, None]
         groups = tokens["buckets"] if "buckets" in tokens else self._hashed(query)
         groups += 0 if runs is None else self.buckets * runs[:, None, :, None]
-        orders, ranks, places = [], [], []  # each round's, [B, H, T]
+        orders, ranks, slots = [], [], []  # each round's, [B, H, T]
         for group in tf.unstack(groups, axis=-1):
             orders.append(tf.argsort(tf.where(is_token, group, FAR), stable=True))
             ranks.append(tf.argsort(orders[-1]))
-            places.append(ranks[-1] + group * self.neighbours)  # other groups lie too far
+            slots.append(ranks[-1] + group * self.neighbours)  # other groups lie too far
         query, key = self._scaled(query), self._step_keys(key)
 
         def one_round(at: int) -> Piece:
@@ -83,7 +83,7 @@ class LshAttention(EfficientAttention):
                 sides = of, tf.where(is_token, of, FAR)
                 return band.distances(*(tf.gather(x, orders[at], batch_dims=2) for x in sides))
 
-            own, earlier = distances(places[at]), [~band.is_near(distances(x)) for x in places[:at]]
+            own, earlier = distances(slots[at]), [~band.is_near(distances(x)) for x in slots[:at]]
             is_new = functools.reduce(tf.logical_and, earlier, band.is_near(own))
             bias = tf.where(is_new, tf.where(own == 0, _OWN_SCORE, 0.0), HIDDEN)
             queries, keys, values = (_permuted(x, orders[at], ranks[at]) for x in (query, key, value))

@@ -6,9 +6,8 @@ import tensorflow as tf
 
 from kzoo.errors import InputError
 from kzoo.layers.attention.chunks import summed_products
-from kzoo.layers.attention.dot_product import heads_first
 from kzoo.layers.attention.efficient import EfficientAttention, over_total, with_ones
-from kzoo.layers.attention.multi_head import Memory
+from kzoo.layers.attention.multi_head import Memory, heads_first
 from kzoo.layers.part import Tensor, register
 from kzoo.layers.tokens import Tokens, document_runs
 
@@ -37,13 +36,13 @@ class LinearAttention(EfficientAttention):
 
     def decode(self, x: Tensor, positions: Tensor, state: Memory) -> tuple[Tensor, Memory]:
         tokens = {"positions": positions}
-        new, is_prompt = self.remember(x, tokens), x.shape[1] != 1
+        new, is_prompt = self.project_keys_and_values(x, tokens), x.shape[1] != 1
         key = _features(new["key"])
         if is_prompt:
             key = tf.where((positions < state["prompt_lengths"][:, None])[:, None, :, None], key, 0.0)
         state = state | {"sums": state["sums"] + tf.matmul(key, with_ones(new["value"]), transpose_a=True)}
         if is_prompt:
-            return self.recall(x, new, tokens, tokens)[0], state
+            return self.attend_to(x, new, tokens, tokens)[0], state
         mixed = over_total(tf.matmul(_features(heads_first(self._queries(x, tokens))), state["sums"]))
         return self._joined(heads_first(tf.cast(mixed, self.compute_dtype)), tokens), state
 

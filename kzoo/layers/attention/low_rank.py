@@ -42,8 +42,8 @@ class LowRankAttention(EfficientAttention):
 
     def _mix_rows(self, query: Tensor, key: Tensor, value: Tensor, tokens: Tokens, training: bool) -> Tensor:
         if (query.shape[2] or 0) > self.max_length:  # XLA would clamp a lookup past the table without a word
-            raise InputError(f"Rows of {query.shape[2]} tokens are longer than the max_length, {self.max_length}.")
-        shares = tf.where(tokens["padding_mask"][..., None], look_up(self.embeddings, tokens["positions"]), 0.0)
+            raise InputError(f"Sequences of {query.shape[2]} tokens are longer than the max_length, {self.max_length}.")
+        projection = tf.where(tokens["padding_mask"][..., None], look_up(self.embeddings, tokens["positions"]), 0.0)
         in_document = functools.partial(summed_products, runs=document_runs(tokens), causal=False)
-        weights = tf.nn.softmax(in_document(self._scaled(query), key, shares[:, None]))  # [B, H, T, rank]
-        return in_document(self.attend.drop(weights, training=training), shares[:, None], value)
+        weights = tf.nn.softmax(in_document(self._scaled(query), key, projection[:, None]))  # [B, H, T, rank]
+        return in_document(self.attend.drop(weights, training=training), projection[:, None], value)

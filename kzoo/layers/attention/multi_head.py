@@ -1,4 +1,4 @@
-"""Multi-head self- and cross-attention."""
+"""Multi-head self- and cross-attention, with its softmax and its rotary positions."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -9,10 +9,12 @@ import tensorflow as tf
 from keras import ops
 
 from kzoo.errors import InputError
-from kzoo.layers import masks
-from kzoo.layers.attention.dot_product import DotProductAttention, heads_first
+from kzoo.layers.attention import masks
+from kzoo.layers.attention.masks import HIDDEN
+from kzoo.layers.dropout import Dropout
 from kzoo.layers.linear import Linear
 from kzoo.layers.part import Part, Tensor, build_all, register
+from kzoo.layers.positions import position_angles
 from kzoo.layers.tokens import Tokens, as_one_row, as_rows, counting_positions, with_padding
 from kzoo.mode import current_mode
 
@@ -28,7 +30,7 @@ class MultiHeadAttention(Part):
 
     Args:
         heads: how many heads.
-        head_width: the width of each; D / heads by default.
+        head_width: the size of each head; D / heads by default.
         key_heads: fewer heads for keys and values, each shared by a group of queries (Ainslie et al. 2023).
         kept_heads: the numbers of the heads that pruning has left, in order. The others have no weights.
         causal: hide later tokens.
@@ -37,7 +39,7 @@ class MultiHeadAttention(Part):
         score_bias: a layer that makes a term for the scores from the positions, such as `RelativePositions`.
         scale: the factor on the scores; 1 / sqrt(head_width) by default.
         query_norm, key_norm: norms applied to each head's queries and keys.
-        dropout: the share of attention weights dropped in training.
+        dropout: the fraction of attention weights dropped in training.
     """
 
     shares_query_and_key = False
@@ -121,25 +123,25 @@ class MultiHeadAttention(Part):
             source, source_tokens = self._own_source(x, tokens)
         else:
             source_tokens = _complete(with_padding(source_tokens, source_mask), source)
-        memory = self.remember(source, source_tokens)
-        output, weights = self.recall(x, memory, tokens, source_tokens, training, return_weights)
+        memory = self.project_keys_and_values(source, source_tokens)
+        output, weights = self.attend_to(x, memory, tokens, source_tokens, training, return_weights)
         return (output, weights) if return_weights else output
 
     def _own_source(self, x: Tensor, tokens: Tokens) -> tuple[Tensor, Tokens]:
         return x, tokens
 
     def choices(self, x: Tensor, tokens: Tokens) -> Tokens:
-        """Whatever it decides from `x` by a threshold. Added to `tokens`, these hold for a rounded `x` too."""
+        """Its discrete decisions on `x`, such as hash buckets. Adding them to `tokens` fixes them for a later call."""
         return {}
 
-    def remember(self, source: Tensor, source_tokens: Tokens) -> Memory:
-        """The keys and values of `source`."""
+    def project_keys_and_values(self, source: Tensor, source_tokens: Tokens) -> Memory:
+        """Projects `source` to the keys and values that `attend_to` takes."""
         key = self._split_heads(self.key(source), source_tokens, self.key_norm)  # [B, S, H, E]
         if self.positions is not None:
             key = self.positions(key, source_tokens.get("positions"))
         return {"key": heads_first(key), "value": heads_first(self._split_heads(self.value(source), source_tokens))}
 
-    def recall(
+    def attend_to(
         self,
         x: Tensor,
         memory: Memory,
@@ -148,7 +150,7 @@ class MultiHeadAttention(Part):
         training: bool = False,
         return_weights: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """The output [B, T, D] of attention from `x` to what `remember` gave, and its weights if they are asked for."""
+        """Attends from `x` to projected keys and values. Returns the output [B, T, D] and the weights."""
         if self.kept_heads:  # the groups of queries may be uneven
             memory = {name: self._for_each_head(value) for name, value in memory.items()}
         mixed, weights = self._mix(self._queries(x, tokens), memory, tokens, source_tokens, training, return_weights)
@@ -182,13 +184,15 @@ class MultiHeadAttention(Part):
             return x
         return tf.gather(x, [self.key_head_numbers.index(number) for number in self._key_head_of_each()], axis=1)
 
-    def consult(self, x: Tensor, positions: Tensor, memory: Memory, source_tokens: Tokens) -> Tensor:
-        """`recall` for new tokens [B K, T, D]. The K beams of a text act as one row of queries, so share its memory."""
+    def attend_from_beams(self, x: Tensor, positions: Tensor, memory: Memory, source_tokens: Tokens) -> Tensor:
+        """`attend_to` for new tokens [B K, T, D]. A text's K beams share one copy of its keys and values."""
         rows = tf.shape(memory["key"])[0]
         queries = {"positions": tf.reshape(positions, [rows, -1])}
         return tf.reshape(
-            self.recall(tf.reshape(x, [rows, -1, x.shape[-1]]), memory, queries, source_tokens)[0], ops.shape(x)
+            self.attend_to(tf.reshape(x, [rows, -1, x.shape[-1]]), memory, queries, source_tokens)[0], ops.shape(x)
         )
+
+    remember, recall, consult = project_keys_and_values, attend_to, attend_from_beams  # their older names
 
     def empty_state(self, rows: Tensor, length: Tensor) -> Memory:
         """A cache for up to `length` tokens. It starts empty and grows with the text, unless the step is compiled."""
@@ -203,19 +207,19 @@ class MultiHeadAttention(Part):
     def decode(self, x: Tensor, positions: Tensor, state: Memory) -> tuple[Tensor, Memory]:
         """Causal attention for new tokens, which enter the cache at their `positions` [B, T].
 
-        Whatever the cache holds at later places is hidden, so a prompt's padding needs no mask.
+        Whatever the cache holds at later positions is hidden, so a prompt's padding needs no mask.
         """
         tokens = {"positions": positions}
-        state = self._cached(self.remember(x, tokens), positions, state)
-        return self.recall(x, state, tokens, {"positions": tf.range(ops.shape(state["key"])[2])[None]})[0], state
+        state = self._cached(self.project_keys_and_values(x, tokens), positions, state)
+        return self.attend_to(x, state, tokens, {"positions": tf.range(ops.shape(state["key"])[2])[None]})[0], state
 
     def _cached(self, new: Memory, positions: Tensor, state: Memory) -> Memory:
         if not current_mode().compiled:
             state = {name: _with_room(x, positions) for name, x in state.items()}
         rows, heads, *_ = ops.shape(state["key"])
         axes = tf.range(rows)[:, None, None], tf.range(heads)[:, None], positions[:, None]
-        places = tf.stack([tf.broadcast_to(axis, [rows, heads, tf.shape(new["key"])[2]]) for axis in axes], axis=-1)
-        return {name: tf.tensor_scatter_nd_update(state[name], places, new[name]) for name in state}
+        indices = tf.stack([tf.broadcast_to(axis, [rows, heads, tf.shape(new["key"])[2]]) for axis in axes], axis=-1)
+        return {name: tf.tensor_scatter_nd_update(state[name], indices, new[name]) for name in state}
 
     def _split_heads(self, x: Tensor, tokens: Tokens, norm: keras.layers.Layer | None = None) -> Tensor:
         x, head_width = as_rows(x, tokens), self.query.units // len(self.head_numbers)
@@ -249,3 +253,93 @@ def _with_room(cache: Tensor, positions: Tensor) -> Tensor:
 
 def _complete(tokens: Tokens, x: Tensor) -> Tokens:
     return {"positions": counting_positions(x)} | tokens
+
+
+@register
+class DotProductAttention(Part):
+    """`softmax(query · key / sqrt(E)) · value` for each head (Vaswani et al. 2017).
+
+    Takes a query [B, T, H, E], a key and a value [B, S, H, E], and an `attention_mask` that broadcasts to
+    [B, T, S]. Returns [B, T, H, E] and, with `return_weights`, the float32 weights [B, H, T, S] before dropout.
+    A query that sees no key gets zeros. With fewer key heads, each serves a group of neighbouring query heads.
+    `scale` takes the place of 1 / sqrt(E).
+    """
+
+    def __init__(self, dropout: float = 0.0, scale: float | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.dropout, self.scale = dropout, scale
+        self.drop = Dropout(dropout, dtype=self.dtype_policy)
+
+    def build(self, query_shape: Any = None) -> None:
+        """There are no weights."""
+
+    def call(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None = None,
+        return_weights: bool = False,
+        training: bool = False,
+    ) -> Tensor:
+        mixed, weights = self.mix(query, heads_first(key), heads_first(value), attention_mask, training)
+        return (mixed, weights) if return_weights else mixed
+
+    def mix(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None,
+        training: bool = False,
+        bias: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The call, for a key and a value [B, H, S, E], as a cache holds them. `bias` is added to the scores."""
+        query = heads_first(query * (query.shape[-1] ** -0.5 if self.scale is None else self.scale))
+        scores = ops.cast(_grouped_matmul(query, key, transpose_b=True), "float32")  # [B, H, T, S]
+        scores = scores if bias is None else scores + bias
+        sees_any = 1.0
+        if attention_mask is not None:
+            visible = ops.expand_dims(ops.cast(attention_mask, "bool"), -3)
+            scores += ops.where(visible, 0.0, HIDDEN)
+            sees_any = ops.cast(ops.any(visible, axis=-1, keepdims=True), "float32")
+        weights = tf.nn.softmax(scores)
+        mixed = _grouped_matmul(self.drop(ops.cast(weights, value.dtype), training=training), value)  # [B, H, T, E]
+        return heads_first(mixed * ops.cast(sees_any, mixed.dtype)), weights * sees_any
+
+
+def heads_first(x: Tensor) -> Tensor:
+    """[B, T, H, E] -> [B, H, T, E], and back."""
+    return ops.transpose(x, (0, 2, 1, 3))
+
+
+def _grouped_matmul(a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
+    """Multiplies matrices for each head of `a`. Heads that share one of `b` are stacked, so `b` is not copied."""
+    if a.shape[1] == b.shape[1]:
+        return tf.matmul(a, b, transpose_b=transpose_b)
+    rows, heads, length, width = ops.shape(a)
+    stacked = ops.reshape(a, (rows, b.shape[1], heads // b.shape[1] * length, width))
+    product = tf.matmul(stacked, b, transpose_b=transpose_b)
+    return ops.reshape(product, (rows, heads, length, ops.shape(product)[3]))
+
+
+@register
+class RotaryPositions(Part):
+    """Rotates queries or keys [B, T, H, E] so that their dot products depend on distance alone (Su et al. 2021).
+
+    Feature i is paired with feature i + E/2, as in Llama and ModernBERT.
+    """
+
+    def __init__(self, base: float = 10_000.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.base = base
+
+    def build(self, x_shape: tuple[Any, ...]) -> None:
+        if x_shape[-1] % 2:
+            raise InputError(f"Rotary positions need an even head width, not {x_shape[-1]}.")
+
+    def call(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
+        angles = position_angles(x, positions, self.base)[:, :, None]  # [B, T, 1, E/2]
+        cos, sin = ops.cos(angles), ops.sin(angles)
+        first, second = ops.split(ops.cast(x, "float32"), 2, axis=-1)
+        return ops.cast(ops.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1), x.dtype)

@@ -1,14 +1,15 @@
-"""Attention from a learned query, which turns a sequence into a vector."""
+"""Layers that turn a sequence into one vector."""
 
 from typing import Any
 
 import tensorflow as tf
 from keras import ops
 
+from kzoo.errors import InputError
+from kzoo.layers.attention.masks import softmax_over
+from kzoo.layers.initializers import normal
 from kzoo.layers.linear import built_linear
-from kzoo.layers.masks import softmax_over
 from kzoo.layers.part import Part, Tensor, register
-from kzoo.layers.starting_weights import normal
 from kzoo.layers.tokens import Tokens, are_tokens, with_padding
 
 
@@ -46,3 +47,28 @@ class AttentionPooling(Part):
         if groups is None:
             pooled, weights = pooled[:, 0], weights[:, 0]
         return (pooled, weights) if return_weights else pooled
+
+
+_POOLINGS = ("mean", "max", "sum")
+
+
+@register
+class SetPooling(Part):
+    """The "mean", "max" or "sum" of a sequence's tokens, in any order and with any padding: [B, T, D] -> [B, D]"""
+
+    def __init__(self, kind: str = "mean", **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if kind not in _POOLINGS:
+            raise InputError(f"There is no pooling {kind!r}. Choose from {', '.join(_POOLINGS)}.")
+        self.kind = kind
+
+    def compute_mask(self, x: Tensor, previous_mask: Tensor | None) -> None:
+        return None
+
+    def call(self, x: Tensor, tokens: Tokens | None = None, mask: Tensor | None = None) -> Tensor:
+        is_token = are_tokens(x, with_padding(tokens, mask))[..., None]
+        if self.kind == "max":
+            return tf.where(tf.reduce_any(is_token, 1), tf.reduce_max(tf.where(is_token, x, x.dtype.min), 1), 0)
+        total = tf.reduce_sum(tf.where(is_token, tf.cast(x, tf.float32), 0.0), axis=1)
+        count = tf.maximum(tf.reduce_sum(tf.cast(is_token, tf.float32), axis=1), 1.0)
+        return tf.cast(total / count if self.kind == "mean" else total, x.dtype)

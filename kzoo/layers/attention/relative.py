@@ -7,12 +7,11 @@ import tensorflow as tf
 from keras import ops
 
 from kzoo.errors import InputError
-from kzoo.layers.attention.dot_product import heads_first
-from kzoo.layers.attention.multi_head import Memory, MultiHeadAttention
+from kzoo.layers.attention.multi_head import Memory, MultiHeadAttention, heads_first
+from kzoo.layers.initializers import normal
 from kzoo.layers.linear import Linear
 from kzoo.layers.part import Tensor, register
 from kzoo.layers.positions import frequencies
-from kzoo.layers.starting_weights import normal
 from kzoo.layers.tokens import Tokens, are_tokens
 
 
@@ -72,7 +71,7 @@ class RelativeAttention(_ByDistance):
 
 @register
 class SegmentAttention(_ByDistance):
-    """Transformer-XL's (Dai et al. 2019): causal, to a row and to the `earlier` vectors in its `tokens`.
+    """Transformer-XL's (Dai et al. 2019): causal, to a sequence and to the `earlier` vectors in its `tokens`.
 
     A score is `(query + u) · key + (query + v) · W sinusoids(distance)`. Every token sees `radius` tokens back, so a
     text gives the same however it is cut into segments, if `earlier` holds that many.
@@ -115,7 +114,7 @@ class SegmentAttention(_ByDistance):
             x = ops.reshape(ops.cast(x, query.dtype), (-1, self.heads, query.shape[-1]))
             return tf.gather(x, self.head_numbers, axis=1) if self.kept_heads else x
 
-        width = self.distance_key.kernel.shape[0]
+        width = self.distance_key.matrix().shape[0]
         angles = np.arange(self.radius + 1, dtype="float32")[:, None] * frequencies(width, 10_000.0)
         vectors = by_head(self.distance_key(tf.constant(np.hstack([np.sin(angles), np.cos(angles)])[:, :width])))
         term = tf.einsum("bhte,khe->bhtk", heads_first(query + by_head(self.distance_bias)), vectors)

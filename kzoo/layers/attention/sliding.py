@@ -9,7 +9,7 @@ from keras import ops
 from kzoo.errors import InputError
 from kzoo.layers.attention.chunks import FAR, Band, Piece, merged, softmax_piece, summed_products
 from kzoo.layers.attention.efficient import EfficientAttention, over_total, with_ones
-from kzoo.layers.masks import HIDDEN
+from kzoo.layers.attention.masks import HIDDEN
 from kzoo.layers.part import Tensor, register
 from kzoo.layers.tokens import Tokens, document_runs
 
@@ -25,8 +25,8 @@ class _Sliding(EfficientAttention):
     def _nearby(self, query: Tensor, key: Tensor, value: Tensor, tokens: Tokens, training: bool) -> Piece:
         length, runs = ops.shape(query)[2], document_runs(tokens)
         band = Band(length, self.radius, self.causal)
-        places = tf.range(length)[None] + (0 if runs is None else runs * self.radius)  # other documents lie too far
-        distances = band.distances(places[:, None], tf.where(tokens["padding_mask"], places, FAR)[:, None])
+        positions = tf.range(length)[None] + (0 if runs is None else runs * self.radius)  # other documents lie too far
+        distances = band.distances(positions[:, None], tf.where(tokens["padding_mask"], positions, FAR)[:, None])
         bias = tf.where(band.is_near(distances), self._by_distance(distances), HIDDEN)
         return band.attend(query, key, value, bias, self._drop(training))
 
@@ -109,8 +109,8 @@ class SpanAttention(_Sliding):
 
     def _by_distance(self, distances: Tensor) -> Tensor:
         spans = tf.reshape(self.spans, [-1, *[1] * (distances.shape.rank - 2)])
-        shares = (self.ramp + spans - tf.cast(tf.abs(distances), tf.float32)) / self.ramp
-        return tf.where(shares > 0, tf.math.log(tf.clip_by_value(shares, 1e-12, 1.0)), HIDDEN)
+        fading = (self.ramp + spans - tf.cast(tf.abs(distances), tf.float32)) / self.ramp
+        return tf.where(fading > 0, tf.math.log(tf.clip_by_value(fading, 1e-12, 1.0)), HIDDEN)
 
     def _mix_rows(self, query: Tensor, key: Tensor, value: Tensor, tokens: Tokens, training: bool) -> Tensor:
         if training:

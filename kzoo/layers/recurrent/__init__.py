@@ -1,0 +1,1 @@
+"""Recurrent layers, and the attention and copy mechanisms that go with them."""

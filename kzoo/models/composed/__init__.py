@@ -1,0 +1,1 @@
+"""Transformers whose parts are chosen by name in the config."""

@@ -1,0 +1,97 @@
+"""A language model whose parts are chosen by name, and the published variants that it makes."""
+
+import dataclasses
+from typing import Any
+
+import tensorflow as tf
+from keras import ops
+
+from kzoo.layers import describe_tokens
+from kzoo.layers.part import Tensor
+from kzoo.layers.tokens import Tokens, are_tokens
+from kzoo.models.backbone import Activation, as_inputs
+from kzoo.models.composed.backbone import Composed
+from kzoo.models.composed.parts import PartsConfig
+from kzoo.models.decoders.decoder import Decoder
+from kzoo.models.presets import register
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ComposedDecoderConfig(PartsConfig):
+    """`attention`, `positions`, `norm`, `feed_forward` and `wiring` each name a part: see docs/variants.md."""
+
+    causal = True
+
+    vocab_size: int = 4096
+    width: int = 128
+    inner_width: int = 384
+    max_length: int = 2048
+    activation: Activation = "silu"
+
+
+PRESETS = {
+    "plain-nano": ComposedDecoderConfig(),
+    "xl-nano": ComposedDecoderConfig(attention="xl", positions="none", radius=128),
+    "switch-nano": ComposedDecoderConfig(feed_forward="switch"),
+}
+
+
+@register(PRESETS)
+class ComposedDecoder(Composed, Decoder):
+    """With `attention=xl`, the call may take the `carried_state` [B, N] that an earlier call returned, and then reads
+    on from there. That holds each block's last `radius` inputs, and which of them are of the document that goes on."""
+
+    architecture = "composed_decoder"
+    config_class = ComposedDecoderConfig
+
+    def __init__(self, config: ComposedDecoderConfig, **kwargs: Any) -> None:
+        super().__init__(config, **kwargs)
+        self.has_side_outputs = config.attention == "xl"
+        self.carried_size = self.has_side_outputs * config.radius * (config.layers * config.width + 1)
+
+    def encode(
+        self, x: Tensor, tokens: Tokens, intermediates: bool = False, training: bool = False, carried: Any = None
+    ) -> dict[str, Tensor]:
+        if not self.carried_size:
+            return self._stack(x, tokens, intermediates, training)
+        config, rows, last_inputs = self.config, ops.shape(x)[0], []
+        state = tf.zeros([rows, self.carried_size]) if carried is None else tf.cast(carried, tf.float32)
+        state = tf.reshape(state, [rows, config.radius, config.layers * config.width + 1])
+        was_kept, earlier = state[..., 0] > 0, tf.split(state[..., 1:], config.layers, axis=2)
+
+        def with_earlier(index: int, x: Tensor) -> Tokens:
+            last_inputs.append(tf.concat([earlier[index], tf.cast(x, tf.float32)], axis=1)[:, -config.radius :])
+            if carried is None:
+                return tokens
+            block = self._block_at(index)
+            normed = block.attention_norm(earlier[index], training=False) if block.norm_first else earlier[index]
+            return tokens | {"earlier": normed, "earlier_mask": was_kept}
+
+        outputs = self._stack(x, tokens, intermediates, training, with_earlier)
+        is_kept = tf.concat([was_kept, are_tokens(x, tokens)], axis=1)
+        if "document_ids" in tokens:
+            documents = tf.pad(tokens["document_ids"], [[0, 0], [config.radius, 0]])
+            is_kept &= documents == documents[:, -1:]
+        state = tf.concat([tf.cast(is_kept[:, -config.radius :, None], tf.float32), *last_inputs], axis=2)
+        return outputs | {"carried_state": tf.stop_gradient(tf.reshape(state, [rows, self.carried_size]))}
+
+    def call(self, inputs: Any, intermediates: bool = False, training: bool = False) -> dict[str, Tensor]:
+        inputs = as_inputs(inputs)
+        tokens = describe_tokens(inputs)
+        x = inputs["input_embeddings"] if "input_embeddings" in inputs else self.embed(inputs, tokens, training)
+        return self.encode(x, tokens, intermediates, training, inputs.get("carried_state"))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        width = self.config.token_width
+        return super().logits(hidden if width == self.config.width else hidden[..., :width])
+
+    def _decode(self, ids: Tensor, positions: Tensor, state: list[Any]) -> tuple[Tensor, list[Any]]:
+        def step(index: int, x: Tensor) -> Tensor:
+            x, state[index] = self._block_at(index).decode(x, positions, state[index])
+            return x
+
+        x, state = self.embed({"token_ids": ids}, {"positions": positions}), list(state)
+        return self._wired(x, step, {}, training=False)[0], state
+
+    def pretraining_rate(self) -> float:
+        return 4e-3 * min(1.0, 256 / self.config.width)

@@ -1,0 +1,47 @@
+"""An encoder of float vectors in place of tokens: a series, a set, or a graph's nodes."""
+
+import dataclasses
+from typing import ClassVar
+
+from kzoo import layers
+from kzoo.errors import InputError
+from kzoo.layers.part import Tensor
+from kzoo.models.composed.encoder import ComposedEncoder, ComposedEncoderConfig
+from kzoo.models.presets import register
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VectorEncoderConfig(ComposedEncoderConfig):
+    """A `ComposedEncoderConfig` with no vocabulary. `features` is the length of each input vector."""
+
+    reads = "vectors"
+    vocab_size: ClassVar[int] = 0  # type: ignore[misc]
+
+    features: int = 1
+
+    def _input_count(self) -> int:
+        return (self.features + 1) * self.token_width
+
+
+PRESETS = {"vectors-tiny": VectorEncoderConfig(layers=2, width=64, inner_width=128)}
+
+
+@register(PRESETS)
+class VectorEncoder(ComposedEncoder):
+    """The call takes `vectors` [B, T, features], of about unit size, with any `padding_mask` and `attention_mask`.
+    With `positions=none`, their order makes no difference."""
+
+    architecture = "vector_encoder"
+    config_class = VectorEncoderConfig
+
+    def _make_embedding(self) -> None:
+        self.vector_embedding = layers.Linear(self.config.token_width, init_std=self.config.features**-0.5)
+        self.vector_embedding.build((None, self.config.features))
+
+    def _vectors(self, inputs: dict[str, Tensor]) -> Tensor:
+        if len(shape := inputs["vectors"].shape) != 3 or shape[-1] != self.config.features:
+            raise InputError(f"The model reads vectors [batch, length, {self.config.features}], not {list(shape)}.")
+        return self.vector_embedding(inputs["vectors"])
+
+    def finetuning_rate(self) -> float:
+        return super().finetuning_rate() if self.pretrained else 2e-3 * min(1.0, 128 / self.config.width)

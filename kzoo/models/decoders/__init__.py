@@ -1,0 +1,1 @@
+"""Decoder-only Transformers, such as GPT-2."""

@@ -1,0 +1,77 @@
+"""GPT-2 as published (Radford et al. 2019)."""
+
+import dataclasses
+from typing import Any
+
+from kzoo import layers
+from kzoo.layers.dropout import Dropout
+from kzoo.layers.part import Tensor
+from kzoo.layers.tokens import Tokens
+from kzoo.models.backbone import Activation, BlocksConfig
+from kzoo.models.decoders.decoder import Decoder
+from kzoo.models.presets import register
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Gpt2Config(BlocksConfig):
+    """The defaults are the smallest GPT-2."""
+
+    vocab_size: int = 50_257
+    max_length: int = 1024
+    activation: Activation = "gelu_tanh"
+    norm_epsilon: float = 1e-5
+
+    def parameter_count(self) -> int:
+        d, f = self.width, self.inner_width
+        return (self.vocab_size + self.max_length + 2) * d + self.layers * (4 * d * d + 2 * d * f + f + 9 * d)
+
+
+def _size(depth: int, width: int) -> Gpt2Config:
+    return Gpt2Config(layers=depth, width=width, heads=width // 64, inner_width=4 * width)
+
+
+PRESETS = {
+    "gpt2": _size(12, 768),
+    "gpt2-medium": _size(24, 1024),
+    "gpt2-large": _size(36, 1280),
+    "gpt2-xl": _size(48, 1600),
+}
+
+
+@register(PRESETS)
+class Gpt2(Decoder):
+    """Learned positions, norms before the sublayers, and the embedding table as the output layer."""
+
+    architecture = "gpt2"
+    config_class = Gpt2Config
+
+    def __init__(self, config: Gpt2Config, **kwargs: Any) -> None:
+        super().__init__(config, **kwargs)
+        self.token_embedding = layers.Embedding(config.vocab_size, config.width, config.init_std)
+        self.position_embedding = layers.LearnedPositions(config.max_length, config.init_std / 2)
+        self.embedding_dropout = Dropout(config.dropout)
+        self.blocks = [self._block() for _ in range(config.layers)]
+        self.final_norm = layers.LayerNorm(config.norm_epsilon)
+        self.build()
+        for block in self.blocks:  # so that the sum of the residuals starts at the same size at any depth
+            for projection in (block.attention.out, block.feed_forward.down):
+                projection.kernel.assign(projection.kernel * (2 * config.layers) ** -0.5)
+
+    def _block(self) -> layers.DecoderBlock:
+        config = self.config
+        return layers.DecoderBlock(
+            layers.MultiHeadAttention(
+                config.heads, causal=True, dropout=config.attention_dropout, init_std=config.init_std
+            ),
+            layers.FeedForward(config.inner_width, config.activation, init_std=config.init_std),
+            layers.LayerNorm(config.norm_epsilon),
+            layers.LayerNorm(config.norm_epsilon),
+            dropout=config.dropout,
+        )
+
+    def embed(self, inputs: dict[str, Tensor], tokens: Tokens, training: bool = False) -> Tensor:
+        x = self.position_embedding(self.token_embedding(inputs["token_ids"]), tokens.get("positions"))  # [B, T, D]
+        return self.embedding_dropout(x, training=training)
+
+    def pretraining_rate(self) -> float:
+        return 3e-3 * min(1.0, 256 / self.config.width)

@@ -1,0 +1,108 @@
+"""A decoder in Llama's layout (Touvron et al. 2023), in sizes tuned to learn quickly."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from kzoo import layers
+from kzoo.errors import InputError
+from kzoo.layers.dropout import Dropout
+from kzoo.layers.part import Tensor
+from kzoo.layers.tokens import Tokens
+from kzoo.models.backbone import Activation, BlocksConfig
+from kzoo.models.decoders.decoder import Decoder
+from kzoo.models.initialization import aim_at_neighbours
+from kzoo.models.presets import register
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LlamaConfig(BlocksConfig):
+    """Each of the `key_heads` serves `heads / key_heads` heads of queries."""
+
+    vocab_size: int = 8192
+    max_length: int = 2048
+    activation: Activation = "silu"
+    dropout: float = 0.0
+    attention_dropout: float = 0.0
+    norm_epsilon: float = 1e-5
+    key_heads: int = 2
+    rotary_base: float = 10_000.0
+    attention_bias: bool = True
+    tied_embeddings: bool = True
+    # These two only affect the initialization.
+    embedding_init_std: float = 0.05
+    neighbour_prior: float = 4.0  # see `aim_at_neighbours`
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.heads % self.key_heads:
+            raise InputError(f"{self.heads} heads do not divide into groups for {self.key_heads} key_heads.")
+        if self.rotary_base <= 1:
+            raise InputError("The setting rotary_base must be above 1.")
+
+    def parameter_count(self) -> int:
+        d, key_width = self.width, self.width // self.heads * self.key_heads
+        block = 2 * (d + key_width) * (d + self.attention_bias) + 3 * d * self.inner_width + 2 * d
+        return (2 - self.tied_embeddings) * self.vocab_size * d + self.layers * block + d
+
+
+PRESETS = {
+    "gpt-nano": LlamaConfig(vocab_size=4096, layers=4, width=128, heads=4, inner_width=384),
+    "gpt-mini": LlamaConfig(layers=6, width=256, heads=4, inner_width=768),
+    "gpt-small": LlamaConfig(vocab_size=16_384, layers=8, width=512, heads=8, inner_width=1408),
+    "gpt-base": LlamaConfig(vocab_size=32_768, layers=12, width=768, heads=12, key_heads=4, inner_width=2048),
+    "gpt-large": LlamaConfig(vocab_size=32_768, layers=24, width=1024, heads=16, key_heads=4, inner_width=2816),
+}
+
+
+@register(PRESETS)
+class Llama(Decoder):
+    """Rotary positions, RMSNorm before the sublayers, gated feed-forward layers and grouped queries."""
+
+    architecture = "llama"
+    config_class = LlamaConfig
+
+    def __init__(self, config: LlamaConfig, **kwargs: Any) -> None:
+        super().__init__(config, **kwargs)
+        self.token_embedding = layers.Embedding(config.vocab_size, config.width, config.embedding_init_std)
+        self.embedding_dropout = Dropout(config.dropout)
+        self.blocks = [self._block() for _ in range(config.layers)]
+        self.final_norm = layers.RMSNorm(config.norm_epsilon)
+        if not config.tied_embeddings:
+            self.output_embedding = layers.Embedding(config.vocab_size, config.width, config.init_std)
+        self.build()
+        if config.attention_bias:
+            offsets = -(np.arange(config.heads) % 4 + 1)  # 1 before, 2 before, ...
+            for block in self.blocks:
+                aim_at_neighbours(block.attention, config.neighbour_prior, offsets, np.zeros(config.key_heads))
+
+    def _block(self) -> layers.DecoderBlock:
+        config = self.config
+        attention = layers.MultiHeadAttention(
+            config.heads,
+            key_heads=config.key_heads,
+            causal=True,
+            positions=layers.RotaryPositions(config.rotary_base),
+            use_bias=config.attention_bias,
+            dropout=config.attention_dropout,
+            init_std=config.init_std,
+        )
+        return layers.DecoderBlock(
+            attention,
+            layers.GatedFeedForward(config.inner_width, config.activation, False, config.init_std),
+            layers.RMSNorm(config.norm_epsilon),
+            layers.RMSNorm(config.norm_epsilon),
+            dropout=config.dropout,
+        )
+
+    def embed(self, inputs: dict[str, Tensor], tokens: Tokens, training: bool = False) -> Tensor:
+        return self.embedding_dropout(self.token_embedding(inputs["token_ids"]), training=training)  # [B, T, D]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        table = self.token_embedding if self.config.tied_embeddings else self.output_embedding
+        return ops.cast(table.logits(hidden), "float32")
+
+    def pretraining_rate(self) -> float:
+        return 4e-3 * min(1.0, 256 / self.config.width)

@@ -1,0 +1,1 @@
+"""Bidirectional Transformers, such as BERT."""

@@ -1,0 +1,98 @@
+"""BERT as published (Devlin et al. 2019), with the small sizes of Turc et al. 2019."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+from keras import ops
+
+from kzoo import layers
+from kzoo.layers.dropout import Dropout
+from kzoo.layers.part import Tensor
+from kzoo.layers.tokens import Tokens
+from kzoo.models.backbone import BackboneConfig, BlocksConfig
+from kzoo.models.encoders.encoder import Encoder
+from kzoo.models.presets import register
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BertConfig(BlocksConfig):
+    """The defaults are BERT-base."""
+
+    segments: int = 2
+    gelu_head: bool = False  # whether the masked-LM head has the exact GELU, whatever the blocks have
+
+    def parameter_count(self) -> int:
+        d, f = self.width, self.inner_width
+        embeddings = (self.vocab_size + self.max_length + self.segments + 2) * d
+        block = 4 * (d * d + d) + (2 * d * f + f + d) + 4 * d
+        return embeddings + self.layers * block + d * d + d
+
+
+def _size(depth: int, width: int) -> BertConfig:
+    return BertConfig(layers=depth, width=width, heads=width // 64, inner_width=4 * width)
+
+
+PRESETS = {
+    "bert-tiny": _size(2, 128),
+    "bert-mini": _size(4, 256),
+    "bert-small": _size(4, 512),
+    "bert-medium": _size(8, 512),
+    "bert-base": _size(12, 768),
+    "bert-large": _size(24, 1024),
+}
+
+
+@register(PRESETS)
+class Bert(Encoder):
+    """Learned positions and segments, norms after the residuals, and a tanh pooler on the first token."""
+
+    architecture = "bert"
+    config_class: ClassVar[type[BackboneConfig]] = BertConfig
+    has_pooler = pools_first_token = True
+
+    def __init__(self, config: BertConfig, **kwargs: Any) -> None:
+        super().__init__(config, **kwargs)
+        self.token_embedding = layers.Embedding(config.vocab_size, config.width, config.init_std)
+        self.segment_embedding = (
+            layers.Embedding(config.segments, config.width, config.init_std) if config.segments else None
+        )
+        self.position_embedding = layers.LearnedPositions(config.max_length, config.init_std)
+        self.embedding_norm = self._norm()
+        self.embedding_dropout = Dropout(config.dropout)
+        self.blocks = [self._block() for _ in range(config.layers)]
+        if self.has_pooler:
+            self.pooler = layers.Linear(config.width, init_std=config.init_std)
+        self.build()
+
+    def _norm(self) -> layers.LayerNorm:
+        return layers.LayerNorm(self.config.norm_epsilon)
+
+    def _block(self) -> layers.EncoderBlock:
+        config = self.config
+        return layers.EncoderBlock(
+            layers.MultiHeadAttention(config.heads, dropout=config.attention_dropout, init_std=config.init_std),
+            layers.FeedForward(config.inner_width, config.activation, init_std=config.init_std),
+            self._norm(),
+            self._norm(),
+            norm_first=False,
+            dropout=config.dropout,
+        )
+
+    def embed(self, inputs: dict[str, Tensor], tokens: Tokens, training: bool = False) -> Tensor:
+        x = self.token_embedding(inputs["token_ids"])  # [B, T, D]
+        if self.segment_embedding is not None:
+            segments = inputs.get("segment_ids") if self.config.segments > 1 else None
+            x += self.segment_embedding(ops.zeros((1, 1), "int32") if segments is None else segments)
+        x = self.position_embedding(x, tokens.get("positions"))
+        return self.embedding_dropout(self.embedding_norm(x), training=training)
+
+    def pool(self, sequence: Tensor, tokens: Tokens) -> Tensor:
+        return ops.tanh(self.pooler(sequence[:, 0]))
+
+    def masked_lm_transform(self) -> layers.HeadTransform:
+        dense = layers.Linear(self.config.width, init_std=self.config.init_std)
+        activation = "gelu" if self.config.gelu_head else self.config.activation
+        return layers.HeadTransform(dense, activation, self._norm())
+
+    def pretraining_rate(self) -> float:
+        return 2e-3 * min(1.0, 256 / self.config.width)

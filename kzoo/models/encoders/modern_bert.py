@@ -1,0 +1,148 @@
+"""An encoder in ModernBERT's layout (Warner et al. 2024), in sizes tuned to learn quickly."""
+
+import dataclasses
+from typing import Any, Literal
+
+import keras
+import numpy as np
+from keras import ops
+
+from kzoo import layers
+from kzoo.errors import InputError
+from kzoo.layers.dropout import Dropout
+from kzoo.layers.part import Tensor
+from kzoo.layers.tokens import Tokens
+from kzoo.models.backbone import BlocksConfig
+from kzoo.models.encoders.encoder import Encoder
+from kzoo.models.initialization import aim_at_neighbours
+from kzoo.models.presets import register
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModernBertConfig(BlocksConfig):
+    """Block 0 and every `global_every`-th after it see the whole text; the others see `local_radius` each way."""
+
+    vocab_size: int = 8192
+    max_length: int = 8192
+    dropout: float = 0.0
+    attention_dropout: float = 0.0
+    norm_epsilon: float = 1e-5
+    global_every: int = 3
+    local_radius: int = 64
+    global_rotary_base: float = 10_000.0
+    local_rotary_base: float = 1_000.0
+    attention_bias: bool = True
+    feed_forward_bias: bool = False
+    norm_bias: bool = False
+    head_bias: bool = False
+    pooling: Literal["mean", "first"] = "mean"
+    # These two only affect the initialization.
+    embedding_init_std: float = 0.05
+    neighbour_prior: float = 6.0  # see `aim_at_neighbours`
+    # Transformers' ModernBERT has neither of these.
+    norm: Literal["layer", "rms"] = "layer"
+    query_key_norm: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if min(self.global_rotary_base, self.local_rotary_base) <= 1:
+            raise InputError("The settings global_rotary_base and local_rotary_base must be above 1.")
+
+    def unexportable(self) -> list[str]:
+        own = ["norm=rms"] * (self.norm == "rms") + ["query_key_norm=true"] * self.query_key_norm
+        return super().unexportable() + own
+
+    def parameter_count(self) -> int:
+        d, f, per_norm_feature = self.width, self.inner_width, 1 + self.norm_bias
+        attention = 4 * d * (d + self.attention_bias) + 2 * (d // self.heads) * per_norm_feature * self.query_key_norm
+        feed_forward = 3 * d * f + (2 * f + d) * self.feed_forward_bias
+        norms = (2 * self.layers + 1) * d * per_norm_feature
+        return self.vocab_size * d + self.layers * (attention + feed_forward) + norms
+
+
+PRESETS = {
+    "modern-tiny": ModernBertConfig(layers=4, width=128, heads=4, inner_width=256, local_radius=16),
+    "modern-mini": ModernBertConfig(layers=5, width=256, heads=4, inner_width=512, local_radius=16),
+    "modern-small": ModernBertConfig(vocab_size=16_384, layers=10, width=384, heads=6, inner_width=768),
+    "modern-base": ModernBertConfig(vocab_size=32_768, layers=22, width=768, heads=12, inner_width=1152),
+    "modern-large": ModernBertConfig(vocab_size=32_768, layers=28, width=1024, heads=16, inner_width=2624),
+}
+
+
+@register(PRESETS)
+class ModernBert(Encoder):
+    """Rotary positions, norms before the sublayers, gated feed-forward layers, and local and global attention.
+
+    It has no segment embeddings, and ignores `segment_ids`.
+    """
+
+    architecture = "modern_bert"
+    finetuning_factor = 3.0
+    config_class = ModernBertConfig
+
+    def __init__(self, config: ModernBertConfig, **kwargs: Any) -> None:
+        super().__init__(config, **kwargs)
+        self.token_embedding = layers.Embedding(config.vocab_size, config.width, config.embedding_init_std)
+        self.embedding_norm = self._norm()
+        self.embedding_dropout = Dropout(config.dropout)
+        self.blocks = [self._block(index) for index in range(config.layers)]
+        self.final_norm = self._norm()
+        self.build()
+        if config.attention_bias:
+            heads = np.arange(config.heads)
+            offsets = (heads // 2 % 2 + 1) * np.where(heads % 2, 1, -1)  # 1 before, 1 after, 2 before, 2 after, ...
+            for block in self.blocks:
+                aim_at_neighbours(block.attention, config.neighbour_prior, 0 * offsets, -offsets)
+
+    def _norm(self) -> keras.layers.Layer:
+        kind = layers.LayerNorm if self.config.norm == "layer" else layers.RMSNorm
+        return kind(self.config.norm_epsilon, self.config.norm_bias)
+
+    def _block(self, index: int) -> layers.EncoderBlock:
+        config = self.config
+        is_global = index % config.global_every == 0
+        attention = layers.MultiHeadAttention(
+            config.heads,
+            radius=None if is_global else config.local_radius,
+            positions=layers.RotaryPositions(config.global_rotary_base if is_global else config.local_rotary_base),
+            query_norm=self._norm() if config.query_key_norm else None,
+            key_norm=self._norm() if config.query_key_norm else None,
+            use_bias=config.attention_bias,
+            dropout=config.attention_dropout,
+            init_std=config.init_std,
+        )
+        return layers.EncoderBlock(
+            attention,
+            layers.GatedFeedForward(config.inner_width, config.activation, config.feed_forward_bias, config.init_std),
+            self._norm() if index else None,  # the embeddings have just been normalised
+            self._norm(),
+            dropout=config.dropout,
+        )
+
+    def embed(self, inputs: dict[str, Tensor], tokens: Tokens, training: bool = False) -> Tensor:
+        x = self.embedding_norm(self.token_embedding(inputs["token_ids"]))  # [B, T, D]
+        return self.embedding_dropout(x, training=training)
+
+    @property
+    def pools_first_token(self) -> bool:
+        return self.config.pooling == "first"
+
+    def pool(self, sequence: Tensor, tokens: Tokens) -> Tensor:
+        if self.pools_first_token:
+            return sequence[:, 0]
+        is_token = ops.cast(tokens.get("padding_mask", ops.ones_like(sequence[..., 0])), "float32")[..., None]
+        total = ops.sum(ops.cast(sequence, "float32") * is_token, axis=1)
+        return ops.cast(total / ops.maximum(ops.sum(is_token, axis=1), 1.0), sequence.dtype)
+
+    def masked_lm_transform(self) -> layers.HeadTransform:
+        dense = layers.Linear(self.config.width, self.config.head_bias, self.config.init_std)
+        return layers.HeadTransform(dense, self.config.activation, self._norm())
+
+    def classifier_transform(self) -> layers.HeadTransform:
+        return self.masked_lm_transform()
+
+    def token_transform(self) -> layers.HeadTransform:
+        return self.masked_lm_transform()
+
+    def pretraining_rate(self) -> float:
+        return min(8e-3, 6e-3 * 256 / self.config.width)

@@ -1,0 +1,62 @@
+"""RNNsearch (Bahdanau et al. 2015)."""
+
+import dataclasses
+from typing import Any, Literal
+
+import tensorflow as tf
+
+from kzoo.layers import AdditiveScore, ScoredAttention
+from kzoo.layers.linear import built_linear
+from kzoo.layers.part import Tensor
+from kzoo.layers.tokens import Tokens
+from kzoo.models.presets import register
+from kzoo.models.recurrent.translator import Named, RecurrentTranslator, RecurrentTranslatorConfig
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BahdanauConfig(RecurrentTranslatorConfig):
+    """`attention_width` is that of the hidden layer which scores each source token."""
+
+    cell: Literal["lstm", "gru"] = "gru"
+    attention_width: int = 128
+
+    def parameter_count(self) -> int:
+        d, e = self.width, self.embedding_width
+        return self._frame_count(d) + (2 * d + 2) * self.attention_width + (2 * d + e + 1) * 2 * e
+
+
+PRESETS = {"bahdanau": BahdanauConfig()}
+
+
+@register(PRESETS)
+class Bahdanau(RecurrentTranslator):
+    """The state before a step chooses where to look, and the step reads what is found there beside its token.
+
+    A maxout layer over the new state, the token and what was found gives the output.
+    """
+
+    architecture = "bahdanau"
+    config_class = BahdanauConfig
+
+    def __init__(self, config: BahdanauConfig, **kwargs: Any) -> None:
+        super().__init__(config, **kwargs)
+        self._make_frame(fed=config.width)
+        self.attention = ScoredAttention(AdditiveScore(config.attention_width))
+        self.attention.build((config.width,), (config.width,))
+        self.maxout = built_linear(2 * config.width + config.embedding_width, 2 * config.embedding_width)
+        self.build()
+
+    def _start(self, source: Tensor, tokens: Tokens, inputs: Named, training: bool) -> tuple[Tensor, Named, Named]:
+        encoded = self._read(self.encoder_blocks, source, tokens, training)
+        state = self._first_state(encoded) | {"found": tf.zeros_like(encoded[:, 0])}
+        return encoded, self.attention.project_keys_and_values(encoded, tokens), state
+
+    def _advance(self, state: Named, x: Tensor, position: Tensor, context: Named) -> Named:
+        found, weights = (y[:, 0] for y in self.attention.attend_to(state["cells"][-1][0][:, None], context))
+        cells = self._step_cells(tf.concat([x, found], -1), state["cells"])
+        return {"cells": cells, "found": found, "alignment": weights}
+
+    def _read_out(self, states: Named, x: Tensor, context: Named, training: bool) -> dict[str, Tensor]:
+        top = self.drop(states["cells"][-1][0], training=training)
+        pieces = tf.split(self.maxout(tf.concat([top, x, states["found"]], -1)), 2, axis=-1)
+        return {"sequence_output": self.drop(tf.maximum(*pieces), training=training)}

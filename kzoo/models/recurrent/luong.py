@@ -1,0 +1,70 @@
+"""Global and local attention (Luong et al. 2015), here over a bidirectional encoder."""
+
+import dataclasses
+from typing import Any, Literal
+
+import tensorflow as tf
+
+from kzoo.layers import MonotonicWindow, PredictedWindow, ScoredAttention
+from kzoo.layers.linear import built_linear
+from kzoo.layers.part import Tensor
+from kzoo.layers.recurrent.attention import score_named
+from kzoo.layers.tokens import Tokens
+from kzoo.models.presets import register
+from kzoo.models.recurrent.translator import Named, RecurrentTranslator, RecurrentTranslatorConfig
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LuongConfig(RecurrentTranslatorConfig):
+    """`score` compares the decoder's state with a source token, and `window` says which tokens it attends to.
+
+    With `input_feeding`, each step also reads the attention's output from the step before.
+    """
+
+    score: Literal["dot", "scaled_dot", "bilinear", "additive"] = "bilinear"
+    window: Literal["global", "monotonic", "predicted"] = "global"
+    radius: int = 10  # of a window that is not global
+    input_feeding: bool = True
+
+    def parameter_count(self) -> int:
+        d, e = self.width, self.embedding_width
+        attention = {"bilinear": d * d, "additive": (2 * d + 2) * d}.get(self.score, 0)
+        window = (d + 1) * d * (self.window == "predicted")
+        return self._frame_count(d * self.input_feeding) + attention + window + 2 * d * d + d * e
+
+
+PRESETS = {"luong": LuongConfig()}
+
+
+@register(PRESETS)
+class Luong(RecurrentTranslator):
+    """The state after a step chooses where to look. A tanh layer joins the two into the attentional vector, which
+    gives the output and, with `input_feeding`, goes into the next step."""
+
+    architecture = "luong"
+    config_class = LuongConfig
+
+    def __init__(self, config: LuongConfig, **kwargs: Any) -> None:
+        super().__init__(config, **kwargs)
+        self._make_frame(fed=config.width * config.input_feeding)
+        window = {"monotonic": MonotonicWindow, "predicted": PredictedWindow}.get(config.window)
+        self.attention = ScoredAttention(score_named(config.score), window(config.radius) if window else None)
+        self.attention.build((config.width,), (config.width,))
+        self.join = built_linear(2 * config.width, config.width, use_bias=False)
+        self.projection = built_linear(config.width, config.embedding_width, use_bias=False)
+        self.build()
+
+    def _start(self, source: Tensor, tokens: Tokens, inputs: Named, training: bool) -> tuple[Tensor, Named, Named]:
+        encoded = self._read(self.encoder_blocks, source, tokens, training)
+        state = self._first_state(encoded) | {"attentional": tf.zeros_like(encoded[:, 0])}
+        return encoded, self.attention.project_keys_and_values(encoded, tokens), state
+
+    def _advance(self, state: Named, x: Tensor, position: Tensor, context: Named) -> Named:
+        x = tf.concat([x, state["attentional"]], -1) if self.config.input_feeding else x
+        cells = self._step_cells(x, state["cells"])
+        top = cells[-1][0]
+        found, weights = (y[:, 0] for y in self.attention.attend_to(top[:, None], context, position[:, None]))
+        return {"cells": cells, "attentional": tf.tanh(self.join(tf.concat([found, top], -1))), "alignment": weights}
+
+    def _read_out(self, states: Named, x: Tensor, context: Named, training: bool) -> dict[str, Tensor]:
+        return {"sequence_output": self.projection(self.drop(states["attentional"], training=training))}

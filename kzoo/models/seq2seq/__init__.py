@@ -1,0 +1,1 @@
+"""Encoder-decoder Transformers, such as T5."""

@@ -1,0 +1,116 @@
+"""The base class of encoder-decoders."""
+
+import dataclasses
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from kzoo.layers import DecoderBlock, EncoderBlock, MultiHeadAttention, describe_tokens
+from kzoo.layers.blocks import run_blocks
+from kzoo.layers.dropout import Dropout
+from kzoo.layers.part import Tensor
+from kzoo.layers.tokens import Tokens
+from kzoo.models.backbone import BlocksConfig, as_inputs
+from kzoo.models.generative import Generative
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EncoderDecoderConfig(BlocksConfig):
+    # How it is trained.
+    label_smoothing: float = 0.1
+    averaged_checkpoints: int = 5
+
+
+class EncoderDecoder(Generative):
+    """The call takes `encoder_token_ids` [B, S] and `decoder_token_ids` [B, T], and a `padding_mask` for either under
+    the same prefix. It returns `sequence_output` [B, T, D] and `encoder_sequence_output` [B, S, D]. With
+    `intermediates` it adds an `Encoder`'s for each stack, the encoder's with its prefix, and
+    `cross_attention_weights.N` [B, H, T, S] and `cross_attention_values.N` [B, H, S, E].
+
+    A subclass creates `token_embedding`, calls `_make_stacks`, and defines `embed` and the makers of the parts.
+    """
+
+    encoder_blocks: list[Any]
+    decoder_blocks: list[Any]
+
+    def _make_stacks(self, decoder_layers: int, norm_first: bool) -> None:
+        self.encoder_dropout, self.decoder_dropout = (Dropout(self.config.dropout) for _ in range(2))
+        wiring: dict[str, Any] = {"norm_first": norm_first, "dropout": self.config.dropout}
+
+        def parts(stack: str) -> tuple[Any, Any, Any, Any]:
+            feed_forward = self._feed_forward()
+            return self._attention(stack), feed_forward, self._norm(), self._norm()
+
+        self.encoder_blocks = [EncoderBlock(*parts("encoder"), **wiring) for _ in range(self.config.layers)]
+        self.decoder_blocks = [
+            DecoderBlock(
+                *parts("decoder"), cross_attention=self._attention("cross"), cross_attention_norm=self._norm(), **wiring
+            )
+            for _ in range(decoder_layers)
+        ]
+        self.encoder_norm, self.final_norm = (self._norm() if norm_first else None for _ in range(2))
+
+    def _attention(self, kind: str) -> MultiHeadAttention:
+        """`kind` is "encoder", "decoder" or "cross"."""
+        raise NotImplementedError
+
+    def _feed_forward(self) -> keras.layers.Layer:
+        raise NotImplementedError
+
+    def _norm(self) -> keras.layers.Layer:
+        raise NotImplementedError
+
+    def embed(self, inputs: dict[str, Tensor], tokens: Tokens, stack: str = "encoder") -> Tensor:
+        """The input of the "encoder" or the "decoder" before dropout, [B, T, D]."""
+        raise NotImplementedError
+
+    def encode(
+        self, x: Tensor, tokens: Tokens, intermediates: bool = False, training: bool = False
+    ) -> dict[str, Tensor]:
+        """Runs the encoder on embeddings [B, S, D]."""
+        x = self.encoder_dropout(x, training=training)
+        return run_blocks(self.encoder_blocks, self.encoder_norm, x, {"tokens": tokens}, intermediates, training)
+
+    def _side(self, inputs: Any, stack: str) -> tuple[Tensor, Tokens]:
+        inputs = as_inputs(inputs, [f"{stack}_token_ids"])
+        own = {name.removeprefix(f"{stack}_"): value for name, value in inputs.items() if name.startswith(stack)}
+        tokens = describe_tokens(own)
+        return own["input_embeddings"] if "input_embeddings" in own else self.embed(own, tokens, stack), tokens
+
+    def attentions(self) -> dict[str, list[MultiHeadAttention]]:
+        return {
+            "encoder": [block.attention for block in self.encoder_blocks],
+            "decoder": [block.attention for block in self.decoder_blocks],
+            "cross": [block.cross_attention for block in self.decoder_blocks],
+        }
+
+    def call(self, inputs: Any, intermediates: bool = False, training: bool = False) -> dict[str, Tensor]:
+        (source, source_tokens), (x, tokens) = self._side(inputs, "encoder"), self._side(inputs, "decoder")
+        encoded = self.encode(source, source_tokens, intermediates, training)
+        x, arguments = self.decoder_dropout(x, training=training), {"tokens": tokens, "source_tokens": source_tokens}
+        outputs = run_blocks(
+            self.decoder_blocks, self.final_norm, x, arguments, intermediates, training, encoded["sequence_output"]
+        )
+        return outputs | {f"encoder_{name}": value for name, value in encoded.items()}
+
+    def prefill(self, inputs: Any, max_length: Tensor) -> tuple[Tensor, Any, Any]:
+        """`decoder_token_ids` [B, 1] holds the start token. The context is the source's keys and values."""
+        source, tokens = self._side(inputs, "encoder")
+        source = self.encode(source, tokens)["sequence_output"]
+        memories = [block.cross_attention.project_keys_and_values(source, tokens) for block in self.decoder_blocks]
+        start = tf.cast(inputs["decoder_token_ids"], tf.int32)[:, 0]
+        state = [block.attention.empty_state(tf.shape(start)[0], max_length) for block in self.decoder_blocks]
+        context = {"memories": memories, "tokens": tokens}
+        log_probs, state = self.step(start, tf.zeros_like(start), state, context)
+        return log_probs, context, state
+
+    def step(self, ids: Tensor, index: Tensor, state: Any, context: Any) -> tuple[Tensor, Any]:
+        positions, state = tf.cast(index, tf.int32)[:, None], list(state)
+        x = self.embed({"token_ids": ids[:, None]}, {"positions": positions}, "decoder")  # [B, 1, D]
+        for at, (block, memory) in enumerate(zip(self.decoder_blocks, context["memories"], strict=True)):
+            x, state[at] = block.decode(x, positions, state[at], memory, context["tokens"])
+        return self._log_probs(x), state
+
+    def pretraining_rate(self) -> float:
+        return 4e-3 * min(1.0, 256 / self.config.width)

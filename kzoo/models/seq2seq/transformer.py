@@ -1,0 +1,85 @@
+"""The encoder-decoder of Vaswani et al. 2017, and a small one for small corpora."""
+
+import dataclasses
+from typing import Any, Literal
+
+from kzoo import layers
+from kzoo.layers.part import Tensor
+from kzoo.layers.tokens import Tokens
+from kzoo.models.backbone import Activation
+from kzoo.models.presets import register
+from kzoo.models.seq2seq.encoder_decoder import EncoderDecoder, EncoderDecoderConfig
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TransformerConfig(EncoderDecoderConfig):
+    """The defaults are the paper's base model. `layers` counts those of the encoder, and again of the decoder."""
+
+    vocab_size: int = 37_000
+    layers: int = 6
+    width: int = 512
+    heads: int = 8
+    inner_width: int = 2048
+    max_length: int = 1024
+    activation: Activation = "relu"
+    attention_dropout: float = 0.0
+    norm_epsilon: float = 1e-6
+    norm_first: bool = False
+    recipe: Literal["paper", "muon"] = "paper"  # how it is trained
+
+    def parameter_count(self) -> int:
+        d, f = self.width, self.inner_width
+        pair_of_blocks = 12 * d * d + 2 * (2 * d * f + f + d) + 10 * d
+        return self.vocab_size * d + self.layers * pair_of_blocks + 4 * d * self.norm_first
+
+
+PRESETS = {
+    "transformer-tiny": TransformerConfig(
+        vocab_size=4096,
+        layers=4,
+        width=128,
+        heads=4,
+        inner_width=384,
+        norm_first=True,
+        dropout=0.15,
+        init_std=0.04,
+        recipe="muon",
+    ),
+    "transformer-base": TransformerConfig(),
+    "transformer-big": TransformerConfig(width=1024, heads=16, inner_width=4096, dropout=0.3, averaged_checkpoints=20),
+}
+
+
+@register(PRESETS)
+class Transformer(EncoderDecoder):
+    """Sinusoidal positions, and one table for the source, the target and the output layer."""
+
+    architecture = "transformer"
+    config_class = TransformerConfig
+
+    def __init__(self, config: TransformerConfig, **kwargs: Any) -> None:
+        super().__init__(config, **kwargs)
+        self.token_embedding = layers.Embedding(config.vocab_size, config.width, config.width**-0.5)
+        self.position_embedding = layers.SinusoidalPositions()
+        self._make_stacks(config.layers, config.norm_first)
+        self.build()
+
+    def _attention(self, kind: str) -> layers.MultiHeadAttention:
+        config = self.config
+        return layers.MultiHeadAttention(
+            config.heads,
+            causal=kind == "decoder",
+            use_bias=False,
+            dropout=config.attention_dropout,
+            init_std=config.init_std,
+        )
+
+    def _feed_forward(self) -> layers.FeedForward:
+        return layers.FeedForward(self.config.inner_width, self.config.activation, init_std=self.config.init_std)
+
+    def _norm(self) -> layers.LayerNorm:
+        return layers.LayerNorm(self.config.norm_epsilon)
+
+    def embed(self, inputs: dict[str, Tensor], tokens: Tokens, stack: str = "encoder") -> Tensor:
+        x = self.token_embedding(inputs["token_ids"]) * self.config.width**0.5
+        return self.position_embedding(x, tokens.get("positions"))

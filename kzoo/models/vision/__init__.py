@@ -1,0 +1,1 @@
+"""Transformers for images and video clips."""
