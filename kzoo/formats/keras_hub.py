@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from kzoo.errors import InputError
+from kzoo.io.storage.arrays import require_finite
 from kzoo.layers.initializers import blank_weights
 from kzoo.models import Backbone, Bert, BertConfig, Gpt2, Gpt2Config
 from kzoo.tasks import CausalLM, Classifier, MaskedLM, Task
@@ -134,7 +135,8 @@ def from_keras_hub(theirs: Any, /, labels: list[str] | None = None) -> Any:
         elif theirs is not their_backbone:
             model = (MaskedLM if isinstance(backbone, Bert) else CausalLM)(backbone, tokenizer, **own)
     for our_weight, their_weight in _pairs(model, theirs):
-        assign(our_weight, np.reshape(keras.ops.convert_to_numpy(their_weight), our_weight.shape))
+        array = require_finite(keras.ops.convert_to_numpy(their_weight), their_weight.path, "KerasHub's model")
+        assign(our_weight, np.reshape(array, our_weight.shape))
     backbone.pretrained = True
     return _checked(model, theirs)[0]
 

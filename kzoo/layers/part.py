@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import keras
 
+from kzoo.io.storage.arrays import require_finite_store
 from kzoo.mode import follow_mode
 
 Tensor = Any
@@ -22,6 +23,10 @@ class Part(keras.layers.Layer):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         follow_mode([self])
+
+    def load_own_variables(self, store: Any) -> None:
+        require_finite_store(store, self)
+        super().load_own_variables(store)
 
     def get_config(self) -> dict[str, Any]:
         names: set[str] = set()

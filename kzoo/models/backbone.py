@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import keras
 
 from kzoo.errors import InputError
+from kzoo.io.storage.arrays import require_finite_store
 from kzoo.layers import Embedding, LearnedPositions, MultiHeadAttention
 from kzoo.layers.part import Tensor
 from kzoo.mode import follow_mode
@@ -113,6 +114,10 @@ class Backbone(keras.Model):
         self.final_norm: keras.layers.Layer | None = None
         self.pretrained = False  # tasks choose gentler defaults for a backbone that has learned something
         follow_mode([self])
+
+    def load_own_variables(self, store: Any) -> None:
+        require_finite_store(store, self)
+        super().load_own_variables(store)
 
     def build(self, input_shape: Any = None) -> None:
         if not self.built and self.attentions():

@@ -15,6 +15,7 @@ import tensorflow as tf
 from kzoo.data.classification import report_cut
 from kzoo.data.dataset import Dataset, Metadata
 from kzoo.errors import InputError, require_seq_len
+from kzoo.io.storage.arrays import require_finite_store
 from kzoo.layers.part import Tensor
 from kzoo.mode import Mode, current_mode, follow_mode
 from kzoo.models import Backbone, preset_names
@@ -237,6 +238,10 @@ class Task(Trainable):
             "tokenizer": self.tokenizer and self.tokenizer.settings(),
         }
         return config, self.tokenizer.assets() if self.tokenizer else {}
+
+    def load_own_variables(self, store: Any) -> None:
+        require_finite_store(store, self)
+        super().load_own_variables(store)
 
     def get_config(self) -> dict[str, Any]:
         parts = {name: keras.saving.serialize_keras_object(getattr(self, name)) for name in ("backbone", "tokenizer")}

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import re
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (it gives NumPy bfloat16)
@@ -10,6 +12,10 @@ import numpy as np
 import safetensors
 
 from kzoo.errors import InputError
+
+# Minus infinity in the bias of the vocabulary's logits is a way to forbid a token.
+_OUTPUT_BIAS = re.compile(r"(final_logits_|output_|(predictions|lm_head|decoder|vocab_projector)[./])bias(:0)?$")
+_REFUSED: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by layer, the reason
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +43,55 @@ def open_safetensors(path: str) -> dict[str, StoredArray]:
         file = safetensors.safe_open(path, "numpy", backend="pread")  # mapped pages would count as memory in use
     except (safetensors.SafetensorError, OSError) as error:
         raise InputError(f"{path} is damaged or missing: {error}. Copy or download it again.") from None
-    return {
+    arrays = {
         name: StoredArray(tuple(file.get_slice(name).get_shape()), functools.partial(file.get_tensor, name))
         for name in file.keys()  # noqa: SIM118
     }
+    return checked(arrays, path)
+
+
+def checked(arrays: Mapping[str, Any], source: str) -> dict[str, StoredArray]:
+    """The same arrays, each of which is refused when it is read if it is not finite."""
+
+    def read(name: str) -> np.ndarray:
+        return require_finite(np.asarray(arrays[name]), name, source)
+
+    return {name: StoredArray(array.shape, functools.partial(read, name)) for name, array in arrays.items()}
+
+
+def require_finite_store(store: Any, layer: Any) -> None:
+    """Checks the arrays that Keras hands to a layer's `load_own_variables`, from a `.keras` or `.weights.h5` file."""
+    # Keras tries a layer that failed again at each other path to it, where nothing is stored, and shows the last error.
+    if keys := list(store.keys()):
+        _REFUSED.pop(layer, None)
+    elif layer in _REFUSED:
+        raise InputError(_REFUSED[layer])
+    try:
+        for key in keys:
+            array = np.asarray(store[key])
+            # A file numbers a layer's weights. Only a task or a backbone itself holds the bias of the vocabulary.
+            name = "output_bias" if "output_bias" in vars(layer) else f"{key} of {layer.path or layer.name}"
+            require_finite(array, name, "the Keras file")
+    except InputError as error:
+        _REFUSED[layer] = str(error)
+        raise
+
+
+def non_finite(array: np.ndarray, name: str) -> str | None:
+    """What the weight of this name holds that no model can compute with, if anything."""
+    if not array.size or array.dtype.kind in "biuOSU":
+        return None
+    with np.errstate(invalid="ignore"):
+        least, most = float(array.min()), float(array.max())  # These pass NaN on, and need no memory.
+    if np.isnan(most):
+        return "NaN"
+    return "an infinity" if np.isinf(most) or (np.isinf(least) and not _OUTPUT_BIAS.search(name)) else None
+
+
+def require_finite(array: np.ndarray, name: str, source: str) -> np.ndarray:
+    if found := non_finite(array, name):
+        raise InputError(
+            f"The weight {name} in {source} holds {found}. The training that made it diverged, or it overflowed "
+            "when it was converted. Use an earlier checkpoint, or another copy."
+        )
+    return array
