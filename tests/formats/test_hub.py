@@ -3,6 +3,7 @@
 import hashlib
 import http.server
 import json
+import shutil
 import threading
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 from huggingface_hub import constants
 
 import kzoo
+from kzoo.formats.loading import open_model
 
 FOLDER = Path(__file__).parent.parent / "fixtures" / "huggingface" / "bert_sharded_half"
 FILES = {path.name: path.read_bytes() for path in FOLDER.iterdir()} | {"pytorch_model.bin": b"", "vocab.txt": b""}
@@ -75,6 +77,59 @@ def test_only_what_is_needed_is_downloaded_and_then_serves_offline(server, monke
     assert [kzoo.load("owner/model", revision=name).labels[2] for name in (None, "v2")] == ["maybe", "later"]
     with pytest.raises(kzoo.InputError, match="cannot be reached"):
         kzoo.load("owner/other")
+
+
+@pytest.fixture
+def snapshot(server, gpt2_or_embedder, monkeypatch, tmp_path):
+    """A whole model in the cache, which does not say what else the hub has. The network is off."""
+    cache = tmp_path / "cache/models--owner--model"
+    (cache / "refs").mkdir(parents=True)
+    (cache / "refs/main").write_text(commit := "a" * 40)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    return shutil.copytree(gpt2_or_embedder, cache / "snapshots" / commit)
+
+
+@pytest.fixture(scope="module", params=["gpt2", "embedder"])
+def gpt2_or_embedder(request, tmp_path_factory):
+    model = (
+        kzoo.load(FOLDER.parent / "gpt2")
+        if request.param == "gpt2"
+        else kzoo.tasks.Embedder(kzoo.load(FOLDER).backbone, kzoo.formats.load_tokenizer(FOLDER), seq_len=9)
+    )
+    kzoo.formats.to_huggingface(model, path := tmp_path_factory.mktemp("model"))
+    for name in ("special_tokens_map.json", *["config_sentence_transformers.json"] * (request.param == "embedder")):
+        (path / name).write_text("{}")
+    return path
+
+
+def test_offline_a_file_that_was_never_fetched_is_not_taken_as_absent(snapshot):
+    assert open_model("owner/model").task == open_model(snapshot).task
+    unread = {"README.md", ".kzoo-export.json", "config.json"}
+    unread |= (
+        {"special_tokens_map.json"}
+        if "added_tokens_decoder" in (snapshot / "tokenizer_config.json").read_text()
+        else set()
+    )
+    files = [path for path in snapshot.rglob("*") if path.is_file() and str(path.relative_to(snapshot)) not in unread]
+    assert len(files) >= 4
+    for file in files:
+        content = file.read_bytes()
+        file.unlink()
+        with pytest.raises(kzoo.InputError, match=f"{file.name} was never fetched"):
+            kzoo.load("owner/model")
+        file.write_bytes(content)
+
+
+def test_offline_the_hubs_stored_list_of_files_says_what_is_absent(snapshot):
+    optional = next(snapshot.glob("[gc]*_*.json"))  # generation_config or config_sentence_transformers
+    optional.unlink()
+    (trees := snapshot.parent.parent / "trees").mkdir()
+    listed = {str(path.relative_to(snapshot)): {"size": 1, "blob_id": "a"} for path in snapshot.rglob("*")}
+    (trees / f"{snapshot.name}.json").write_text(json.dumps({"format_version": 1, "files": listed}))
+    assert open_model("owner/model").task == open_model(snapshot).task
+    (snapshot / "tokenizer_config.json").unlink()
+    with pytest.raises(kzoo.InputError, match="never fetched"):
+        kzoo.load("owner/model")
 
 
 def test_a_token_opens_a_gated_model(server):

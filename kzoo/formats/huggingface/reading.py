@@ -1,4 +1,4 @@
-"""Opens a published model."""
+"""Opens a Hugging Face model."""
 
 import contextlib
 from collections.abc import Iterator
@@ -22,22 +22,24 @@ from kzoo.tokenizers import Tokenizer
 
 Arrays = dict[str, StoredArray]
 
+_GENERATIVE = {"causal_lm", "seq2seq"}
+
 
 def read_model(repository: Repository) -> Stored:
     """Whatever can refuse the model is read before its weights are downloaded."""
     theirs = _their_config(repository)
-    with _faults_of(repository):
+    with _errors_of(repository):
         config = family_named(theirs["model_type"]).read_config(theirs)
         family: Any = family_of(config)
         kind: Any = (
             "embedder"
-            if repository.has(MODULES) and "embedder" in family.heads and not _is_ranker(theirs)
+            if "embedder" in family.heads and not _is_ranker(theirs) and repository.has(MODULES)
             else _named_kind(family, theirs)
         )
         tokenizer = read_tokenizer(repository, theirs) if config.vocab_size else None
         limit = repository.json(TOKENIZER_CONFIG).get("model_max_length") or config.max_length
         task: dict[str, Any] = {"seq_len": int(min(limit, config.max_length))}
-        generation = repository.json("generation_config.json") or theirs
+        generation = (repository.json("generation_config.json") if _GENERATIVE & family.heads.keys() else {}) or theirs
         if kind == "embedder":
             task |= read_embedder(repository, getattr(tokenizer, "lowercase", False))
     is_tied = getattr(config, "tied_embeddings", True)
@@ -46,10 +48,10 @@ def read_model(repository: Repository) -> Stored:
         arrays.setdefault("lm_head.weight", arrays["shared.weight"])  # a T5 that is tied, but not scaled
     if theirs.get("decoder_bias") is False:
         arrays["decoder.bias"] = StoredArray.zeros(config.vocab_size)
-    with _faults_of(repository):
+    with _errors_of(repository):
         if kind is None and (kind := _kind_by_weights(family, arrays)) == "embedder":
             task |= read_embedder(repository, getattr(tokenizer, "lowercase", False))
-        if kind in ("causal_lm", "seq2seq"):
+        if kind in _GENERATIVE:
             task["decoding"] = read_decoding(generation, tokenizer, kind == "seq2seq", repository.name)
             if (
                 kind == "seq2seq"
@@ -72,7 +74,7 @@ def read_model(repository: Repository) -> Stored:
 
 def tokenizer_of(repository: Repository) -> Tokenizer | None:
     theirs = _their_config(repository)
-    with _faults_of(repository):
+    with _errors_of(repository):
         family_named(theirs["model_type"])
         return read_tokenizer(repository, theirs)
 
@@ -88,7 +90,7 @@ def _their_config(repository: Repository) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _faults_of(repository: Repository) -> Iterator[None]:
+def _errors_of(repository: Repository) -> Iterator[None]:
     try:
         yield
     except InputError as error:

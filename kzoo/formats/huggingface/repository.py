@@ -1,6 +1,7 @@
-"""A published model's files, in a folder or on huggingface.co."""
+"""A Hugging Face model's files, in a folder or on huggingface.co."""
 
 import atexit
+import contextlib
 import functools
 import json
 import logging
@@ -9,6 +10,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -32,6 +34,10 @@ class Repository:
 
     def has(self, file: str) -> bool:
         return tf.io.gfile.exists(os.path.join(self.name, file))
+
+    def first_of(self, *files: str) -> str | None:
+        """The first that it has of several files that hold the same thing."""
+        return next(filter(self.has, files), None)
 
     def names(self) -> list[str]:
         return list_folder(self.name)
@@ -76,6 +82,8 @@ class _OnHub(Repository):
         self._files, self._download = files, download
 
     def has(self, file: str) -> bool:
+        if file not in self._files and CONFIG in self._files:
+            _mark_absent(Path(self._download(CONFIG)).parent, file)
         return file in self._files
 
     def names(self) -> list[str]:
@@ -89,6 +97,50 @@ class _OnHub(Repository):
         if not self.has(file):
             raise InputError(f"{self.name} on huggingface.co lacks {file}.")
         return self._download(file)
+
+
+class _InCache(Repository):
+    """What the hub's cache holds. A file that was never fetched is not taken to be absent, since the settings in an
+    optional file change a model's answers."""
+
+    def __init__(self, snapshot: str, hub_name: str, is_absent: Callable[[str], bool]) -> None:
+        super().__init__(snapshot)
+        self._hub_name, self._is_absent = hub_name, is_absent
+
+    def has(self, file: str) -> bool:
+        if not (is_cached := super().has(file)) and not self._is_absent(file):
+            raise InputError(
+                f"huggingface.co cannot be reached, and the copy of {self._hub_name} in its cache may not be whole: "
+                f"{file} was never fetched into {self.name}. Connect and load the model once. If you know that it "
+                "has no such file, give that folder in place of its name."
+            )
+        return is_cached
+
+    def first_of(self, *files: str) -> str | None:
+        return Repository(self.name).first_of(*files) or super().first_of(*files)
+
+
+def _mark_absent(snapshot: Path, file: str) -> None:
+    """Leaves the mark that the hub's library leaves when it asks for a file that a commit does not have."""
+    if ".." not in Path(file).parts and not os.path.isabs(file):
+        mark = snapshot.parent.parent / ".no_exist" / snapshot.name / file
+        with contextlib.suppress(OSError):  # The cache may be read-only.
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
+
+
+def _in_cache(name: str, snapshot: str) -> Repository:
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
+    commit = os.path.basename(snapshot)
+
+    def is_absent(file: str) -> bool:
+        with contextlib.suppress(errors.CachedRepoTreeNotFoundError):  # `hf download` stores the list of files.
+            return file not in {entry.path for entry in hub.get_cached_repo_tree(name, revision=commit)}
+        return hub.try_to_load_from_cache(name, file, revision=commit) is hub._CACHED_NO_EXIST
+
+    return _InCache(snapshot, name, is_absent)
 
 
 def is_hub_name(path: str) -> bool:
@@ -116,7 +168,7 @@ def from_hub(name: str, revision: str | None, token: str | None) -> Repository:
         if not isinstance(cached, str):
             raise _refusal(name, revision, error) from None
         log.info("huggingface.co does not answer for %s, so this is the copy in its cache.", name)
-        return Repository(os.path.dirname(cached))
+        return _in_cache(name, os.path.dirname(cached))
     return _OnHub(name, {file.rfilename for file in listing.siblings or ()}, download)
 
 

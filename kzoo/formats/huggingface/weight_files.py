@@ -1,4 +1,4 @@
-"""The arrays of a published model, under Transformers' names and in its layout, from whichever files hold them."""
+"""The arrays of a Hugging Face model, under Transformers' names and in its layout, from whichever files hold them."""
 
 import functools
 import os
@@ -11,8 +11,9 @@ import tensorflow as tf
 
 from kzoo.errors import InputError
 from kzoo.formats.huggingface.repository import Repository
-from kzoo.io.storage.arrays import StoredArray, open_safetensors
+from kzoo.io.storage.arrays import StoredArray, checked, open_safetensors
 
+_INDEX = ".index.json"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 # TensorFlow's names, with dots for slashes, become PyTorch's by each of these in turn.
 _RENAMINGS = {
@@ -32,12 +33,11 @@ _OPTIMIZER = re.compile(r"global_step|.*(adam_[mv]|Adam(WeightDecayOptimizer)?(_
 
 
 def open_weights(repository: Repository) -> dict[str, StoredArray]:
-    for file, opener in (("model.safetensors", open_safetensors), ("tf_model.h5", _open_h5)):
-        if repository.has(file):
-            return opener(repository.local(file))
-        if repository.has(index := f"{file}.index.json"):
-            shards = sorted({os.path.basename(str(x)) for x in repository.json(index).get("weight_map", {}).values()})
-            return {name: array for shard in shards for name, array in opener(repository.local(shard)).items()}
+    openers = {"model.safetensors": open_safetensors, "tf_model.h5": _open_h5}
+    if found := repository.first_of(*(file + ending for file in openers for ending in ("", _INDEX))):
+        shards = repository.json(found).get("weight_map", {}).values() if found.endswith(_INDEX) else [found]
+        opener, files = openers[found.removesuffix(_INDEX)], sorted({os.path.basename(str(x)) for x in shards})
+        return {name: array for file in files for name, array in opener(repository.local(file)).items()}
     if checkpoints := [name for name in repository.names() if re.fullmatch(r".*\.ckpt(-\d+)?\.index", name)]:
         newest = max(checkpoints, key=lambda name: (len(name), name))
         return _open_checkpoint(repository.checkpoint(newest.removesuffix(".index")))
@@ -69,7 +69,7 @@ def _open_h5(path: str) -> dict[str, StoredArray]:
         h5py.File(path, "r").visititems(add)
     except OSError as error:
         raise InputError(f"{path} is damaged: {error}. Copy or download it again.") from None
-    return _as_pytorch(arrays)
+    return _as_pytorch(checked(arrays, path))
 
 
 def _open_checkpoint(prefix: str) -> dict[str, StoredArray]:
@@ -83,9 +83,10 @@ def _open_checkpoint(prefix: str) -> dict[str, StoredArray]:
     shapes = {
         name: shape for name, shape in reader.get_variable_to_shape_map().items() if not _OPTIMIZER.fullmatch(name)
     }
-    return _as_pytorch(
-        {name: StoredArray(tuple(x), functools.partial(guarded, reader.get_tensor, name)) for name, x in shapes.items()}
-    )
+    arrays = {
+        name: StoredArray(tuple(x), functools.partial(guarded, reader.get_tensor, name)) for name, x in shapes.items()
+    }
+    return _as_pytorch(checked(arrays, prefix))
 
 
 def _as_pytorch(arrays: dict[str, StoredArray]) -> dict[str, StoredArray]:
