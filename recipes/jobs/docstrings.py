@@ -1,5 +1,6 @@
 """A corpus that needs no download: the prose in the docstrings of installed packages."""
 
+import hashlib
 import importlib.util
 import os
 import re
@@ -16,9 +17,11 @@ _WORD = re.compile(r"[A-Za-z][a-z'-]*[.,;:]?")
 def docstring_corpus(cache_dir: str) -> str:
     """Writes a docstring a line, and returns the file's path."""
     documents = dict.fromkeys(filter(None, map(_prose, _docstrings())))
+    text = "\n".join(documents).encode()
+    name = f"docstrings-{hashlib.sha256(text).hexdigest()[:24]}.txt"  # A plain name could be that of a user's file.
     make_folder(cache_dir)
-    write_files(cache_dir, {"docstrings.txt": "\n".join(documents).encode()})
-    return os.path.join(cache_dir, "docstrings.txt")
+    write_files(cache_dir, {name: text})
+    return os.path.join(cache_dir, name)
 
 
 def _docstrings() -> Iterator[str]:
