@@ -16,10 +16,13 @@ from kzoo.analysis.page import render
 from kzoo.analysis.reading import intermediates, read, require_text_model
 from kzoo.analysis.survey import Survey
 from kzoo.analysis.views import View, views_of
-from kzoo.io.storage.writing import write_file
+from kzoo.io.storage.manifest import refuse_to_replace
+from kzoo.io.storage.writing import is_local, is_plain_file, starts_like, write_file
 from kzoo.tasks import Task
 
 MAX_TOKENS, PROBES = 128, 2
+# How a file that may be replaced starts: as an earlier page, as earlier arrays, or not at all.
+_REPLACEABLE = rb"<!doctype html>\n.{0,400}<title>Attention report</title>|PK\x03\x04.{26}[a-z_]+\.tokens\.npy|\Z"
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -27,7 +30,7 @@ class Report:
     """As the last value of a notebook's cell, it shows its page."""
 
     title: str
-    tokens: dict[str, Labels]  # by stack; a translator also has "written", what each place of its decoder predicts
+    tokens: dict[str, Labels]  # by stack; a translator also has "written", what each position of its decoder predicts
     left_out: int  # how many tokens were cut
     attention: dict[str, list[AttentionMap]]
     attribution: dict[str, Attribution]  # empty with no probes
@@ -62,7 +65,8 @@ class Report:
         return render(self)
 
     def save(self, path: str | os.PathLike) -> None:
-        """Writes the page or, if the name ends in `.npz`, the arrays."""
+        """Writes the page or, if the name ends in `.npz`, the arrays. It replaces only an earlier report."""
+        require_replaceable(os.fspath(path))
         if os.fspath(path).endswith(".npz"):
             np.savez_compressed(archive := io.BytesIO(), allow_pickle=False, **self.arrays())
             write_file(path, archive.getvalue())
@@ -72,6 +76,13 @@ class Report:
     def _repr_html_(self) -> str:
         frame = 'title="Attention report" sandbox="allow-scripts" style="width: 100%; height: 900px; border: 0"'
         return f'<iframe {frame} srcdoc="{html.escape(self.html())}"></iframe>'
+
+
+def require_replaceable(path: str) -> None:
+    """Refuses a file that is not an earlier report."""
+    target = os.path.realpath(path) if is_local(path) else path
+    if is_plain_file(target) and not starts_like(target, _REPLACEABLE):
+        refuse_to_replace([path], "that are not kzoo's reports")
 
 
 def explain(

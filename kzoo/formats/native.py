@@ -1,5 +1,6 @@
 """Tasks to and from kzoo's model folder."""
 
+import logging
 import os
 
 import numpy as np
@@ -7,13 +8,27 @@ import tensorflow as tf
 
 from kzoo.errors import InputError
 from kzoo.formats.stored import Stored, unbuildable
+from kzoo.io.storage.arrays import non_finite
 from kzoo.io.storage.checkpoints import OPTIMIZER, newest_checkpoint
-from kzoo.io.storage.folder import CONFIG, WEIGHTS, Folder, has_config, read_config, read_folder, write_folder
+from kzoo.io.storage.folder import (
+    CONFIG,
+    WEIGHTS,
+    Folder,
+    folder_files,
+    has_config,
+    listed_files,
+    read_config,
+    read_folder,
+)
+from kzoo.io.storage.manifest import refuse_to_replace
+from kzoo.io.storage.writing import checksum_of, exists, holds, is_plain_file, make_folder, remove, write_files
 from kzoo.models.presets import ARCHITECTURES
 from kzoo.tasks import Task
 from kzoo.tokenizers import Tokenizer
 from kzoo.training.cluster import is_chief
 from kzoo.training.weights import get_arrays, named_weights
+
+log = logging.getLogger("kzoo")
 
 
 def save(model: Task, path: str | os.PathLike) -> None:
@@ -23,22 +38,31 @@ def save(model: Task, path: str | os.PathLike) -> None:
     path = os.fspath(path)
     if tf.io.gfile.exists(path) and not tf.io.gfile.isdir(path):
         raise InputError(f"{path} is a file. A model is saved as a folder.")
-    if is_chief(model.distribute_strategy):
-        _require_free(path, [WEIGHTS, *model.describe()[1]])
-        write_model(model, path)
+    if not is_chief(model.distribute_strategy):
+        return
+    if has_config(path):
+        read_config(path)  # It says why a config is not kzoo's.
+    files, earlier = model_files(model, is_replacing=has_config(path)), listed_files(path)
+    new = {os.path.join(path, name): data for name, data in files.items() if name not in (CONFIG, *earlier)}
+    refuse_to_replace(file for file, data in new.items() if exists(file) and not holds(file, data))
+    make_folder(path)
+    write_files(path, files)
+    for name in earlier.keys() - files.keys():  # No config lists these now, so they would be in the next model's way.
+        if is_plain_file(file := os.path.join(path, name)) and checksum_of(file) == earlier[name]:
+            remove(file)
 
 
-def write_model(model: Task, path: str) -> None:
+def model_files(model: Task, is_replacing: bool = False) -> dict[str, bytes]:
+    """The files of a task's model folder, in the order of writing. A diverged model never replaces another."""
     config, assets = model.describe()
     arrays = {name: array.astype(np.float32) for name, array in get_arrays(named_weights(model)).items()}
-    write_folder(path, Folder(config, {WEIGHTS: arrays}, assets))
-
-
-def _require_free(path: str, names: list[str]) -> None:
-    if has_config(path):
-        read_config(path)
-    elif taken := [name for name in names if tf.io.gfile.exists(os.path.join(path, name))]:
-        raise InputError(f"{path} holds a {taken[0]} that is not part of a kzoo model. Choose another folder.")
+    for name, array in arrays.items():
+        if found := non_finite(array, name):
+            if is_replacing:
+                raise InputError(f"The weight {name} holds {found}, so the model that was saved earlier is kept.")
+            log.warning("The weight %s holds %s, so kzoo.load will refuse this model.", name, found)
+            break
+    return folder_files(Folder(config, {WEIGHTS: arrays}, assets))
 
 
 def read_model(path: str) -> Stored:

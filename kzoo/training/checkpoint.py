@@ -12,9 +12,10 @@ import keras
 import numpy as np
 
 from kzoo.errors import InputError
-from kzoo.io.storage.checkpoints import CHECKPOINTS, OPTIMIZER, checkpoint_path, checkpoint_steps, newest_checkpoint
-from kzoo.io.storage.folder import WEIGHTS, Folder, read_folder, write_folder
-from kzoo.io.storage.writing import PARTIAL, discard_folder, list_folder, locked, remove, staged_folder
+from kzoo.io.storage import checkpoints
+from kzoo.io.storage.checkpoints import OPTIMIZER, checkpoint_path, checkpoint_steps, newest_checkpoint
+from kzoo.io.storage.folder import WEIGHTS, Folder, read_folder
+from kzoo.io.storage.writing import locked
 from kzoo.training import cluster, snapshots
 from kzoo.training.interrupts import Interrupts, stop_for
 from kzoo.training.precision import PRECISIONS
@@ -76,6 +77,7 @@ class Checkpoint(keras.callbacks.Callback):
         with locked(self.directory) if self._writes else contextlib.nullcontext():
             cluster.require_shared_folder(strategy, self.directory)
             self._restore(model)
+            checkpoints.require_free_after(self.directory, model.run.step)
             if len(set(cluster.from_all_workers(strategy, model.run.step)[:, 0])) > 1:
                 raise InputError(f"The workers read different checkpoints from {self.directory}. Start them again.")
             if model.precision_is_auto and model.precision in PRECISIONS:  # their hardware may differ
@@ -173,16 +175,13 @@ class Checkpoint(keras.callbacks.Callback):
         snapshot = snapshots.take_snapshot(self.model, self._callbacks)
         if not snapshots.is_finite(snapshot):
             raise self._diverged()
-        with staged_folder(checkpoint_path(self.directory, step)) as folder:
-            write_folder(folder, snapshot)
+        checkpoints.save_checkpoint(self.directory, step, snapshot)
 
         # Any later checkpoint is a damaged one that resuming passed over, and does not count as kept.
         for old in [old for old in checkpoint_steps(self.directory) if old <= step][: -self.keep]:
             if old != self.best_step:
-                discard_folder(checkpoint_path(self.directory, old))
-        for name in list_folder(os.path.join(self.directory, CHECKPOINTS)):
-            if name.endswith(PARTIAL):
-                remove(os.path.join(self.directory, CHECKPOINTS, name))
+                checkpoints.remove_checkpoint(self.directory, old)
+        checkpoints.remove_unfinished(self.directory)
         seconds = time.monotonic() - started
         self.seconds_saving += seconds
         self._next_time = time.monotonic() + max(_SECONDS_BETWEEN, _TRAINING_PER_SAVING * seconds)

@@ -172,7 +172,7 @@ def training(batches: str = "Default: 32 examples.") -> list[Flag]:
         text("train_weights", "Each --train source's fraction of the training, with commas between."),
         text("valid", "The same, for validation. By default, some of --train is held out."),
         text("output_dir", "The run's folder, which becomes the model. By default, one in runs/."),
-        switch("overwrite", "Start afresh, replacing kzoo's files in --output_dir."),
+        switch("overwrite", "Start afresh. Only the files that an earlier run wrote in --output_dir are removed."),
         repeated("set", "key=value, for any field of the model's config. Repeat it for several."),
         whole("steps", "Train for this many steps. Give one of --steps, --epochs and --minutes."),
         number("epochs", "Train for this many passes over the data."),

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from kzoo import InputError
+from kzoo.io.storage.manifest import Manifest
+from kzoo.io.storage.writing import json_bytes
 from recipes.cli.command import INPUT_FAULT
 from recipes.comparing.plan import Plan, Setting
-from recipes.runs import folder
+from recipes.runs import files
 
 _MIB = 2**20 if sys.platform == "darwin" else 2**10  # in the unit of `ru_maxrss`
 
@@ -24,12 +26,21 @@ class Run:
     plan: Plan
     setting: Setting
     seed: int
-    root: Path
+    manifest: Manifest  # of the comparison's folder
     process: subprocess.Popen | None = None
 
     @property
     def path(self) -> Path:
-        return self.root / self.setting.folder / f"seed-{self.seed}"
+        return Path(self.manifest.folder, self._name)
+
+    @property
+    def own_files(self) -> tuple[str, str]:
+        """The names of its record and its log in the comparison's folder."""
+        return f"{self._name}.json", f"{self._name}.log"
+
+    @property
+    def _name(self) -> str:
+        return f"{self.setting.folder}/seed-{self.seed}"
 
     @property
     def _arguments(self) -> list[str]:
@@ -63,7 +74,7 @@ class Run:
             self._saved(record)
 
     def _saved(self, record: dict[str, Any]) -> dict[str, Any]:
-        folder.write_json(str(self.path.parent), f"{self.path.name}.json", record)
+        self.manifest.write({f"{self._name}.json": json_bytes(record)})
         return record
 
     def _trained(self, cores: Sequence[int]) -> dict[str, Any]:
@@ -72,21 +83,21 @@ class Run:
             record["peak_mib"] = self._call([*self._arguments, f"--output_dir={self.path}"], cores)[1]
         except FloatingPointError:
             return record | {"diverged": True}  # that is a result
-        results, pace, settings = map(self._read, (folder.RESULTS, folder.PACE, folder.SETTINGS))
+        results, pace, settings = map(self._read, (files.RESULTS, files.PACE, files.SETTINGS))
         return record | pace | {"scores": results, "tokenizer": settings.get("tokenizer")}
 
     def _read(self, name: str) -> dict[str, Any]:
         return json.loads(file.read_bytes()) if (file := self.path / name).exists() else {}
 
     def curve(self, metric: str) -> dict[int, float]:
-        file, name = self.path / folder.METRICS, f"val_{metric}"
+        file, name = self.path / files.METRICS, f"val_{metric}"
         rows = map(json.loads, file.read_bytes().splitlines()) if file.exists() else ()
         return {row["step"]: row[name] for row in rows if name in row}
 
     def _call(self, arguments: list[str], cores: Sequence[int]) -> tuple[bytes, float]:
         """A recipe's standard output, and its peak memory in MiB."""
-        self.path.parent.mkdir(parents=True, exist_ok=True)
         log = self.path.with_suffix(".log")
+        self.manifest.write({f"{self._name}.log": log.read_bytes() if log.exists() else b""}, grows=True)
         with log.open("ab") as errors:
             command = [sys.executable, "-m", f"recipes.{arguments[0]}", *arguments[1:]]
             # In a session of its own, it gets a terminal's Ctrl-C once, from the comparison, and not twice.

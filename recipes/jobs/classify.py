@@ -18,7 +18,7 @@ from recipes.jobs.heads import Head, head_for
 from recipes.jobs.labelled import Labelled, columns_of, keep_label_order, read_labelled
 from recipes.jobs.pictures import own_sizes, size_of, take_preset_for_images
 from recipes.jobs.scoring import score_rows
-from recipes.runs import folder, setup, training
+from recipes.runs import files, folder, setup, training
 from recipes.runs.budget import Budget
 from recipes.runs.memory import require_room
 from recipes.runs.origin import Origin, encoders, origin_of
@@ -66,7 +66,7 @@ def run(options: Options) -> None:
     }
     job = _Job(head, strategy, origin, labelled, rows, metric)
     prepared = job.prepare(options.seed)  # before the folder is claimed, since it checks the remaining flags
-    with folder.claim(options, settings, strategy) as path:
+    with folder.claim(options, settings, strategy, origin.tokenizer) as path:
         if keep_label_order(labelled, path):
             prepared = job.prepare(options.seed)
         runs: list[dict[str, Any]] = []
@@ -74,14 +74,14 @@ def run(options: Options) -> None:
         for seed in range(options.seed, options.seed + options.seeds):
             model, data = job.prepare(seed) if runs else prepared
             runs.append(
-                job.train(model, data, seed, os.path.join(path, folder.SEEDS, str(seed)) if options.seeds > 1 else path)
+                job.train(model, data, seed, os.path.join(path, files.SEEDS, str(seed)) if options.seeds > 1 else path)
             )
             if (ranked := rank(runs[-1][metric], runs[-1]["loss"], metric in LOWER_IS_BETTER)) > best:
                 best, kept, results = ranked, model, runs[-1]
         if options.seeds > 1:
             results = results | {"seeds": _spread(runs, metrics)}
             if is_chief(strategy):
-                folder.copy_logs(os.path.join(path, folder.SEEDS, str(results["seed"])), path)
+                folder.copy_logs(os.path.join(path, files.SEEDS, str(results["seed"])), path)
         warn_of_one_label(results)
         training.publish(kept, options, path, results, report(results, metric))
     if is_chief(strategy):

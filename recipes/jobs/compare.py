@@ -7,17 +7,19 @@ import os
 import queue
 import signal
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 from kzoo import InputError
-from kzoo.io.storage.writing import is_local, list_folder, locked, write_files
+from kzoo.io.storage.manifest import Manifest, refuse_to_replace
+from kzoo.io.storage.writing import is_local, json_bytes, list_folder, locked, starts_like
 from recipes.cli.command import Options
 from recipes.cli.processes import share_of
 from recipes.comparing.plan import plan_of
 from recipes.comparing.running import Run
 from recipes.comparing.table import Records, scores_of, table_of
 from recipes.runs.curves import draw_comparison
-from recipes.runs.folder import write_json
+from recipes.runs.files import PNG
 
 log = logging.getLogger("kzoo")
 
@@ -28,13 +30,15 @@ def run(options: Options) -> None:
     plan, path = plan_of(options), options.output_dir
     if not is_local(path) or os.path.isfile(path):
         raise InputError(f"--output_dir must be a folder on this machine, not {path}.")
-    if RECORDS not in (names := list_folder(path)) and (found := [x for x in names if not x.startswith(".")]):
+    manifest, names = Manifest(path, "comparison", _recognize), list_folder(path)
+    if not manifest.exists() and (found := [x for x in names if not x.startswith(".")]):
         raise InputError(f"{path} holds files that are not a comparison's, such as {found[0]}. Choose another folder.")
-    # Seed by seed, so that a fault in any setting shows early.
-    runs = [Run(plan, setting, seed, Path(path)) for seed in range(options.seeds) for setting in plan.settings]
+    # Seed by seed, so that an error in any setting shows early.
+    runs = [Run(plan, setting, seed, manifest) for seed in range(options.seeds) for setting in plan.settings]
     with locked(path):
+        refuse_to_replace(manifest.in_the_way([RECORDS, TABLE, PLOT, *(name for x in runs for name in x.own_files)]))
         if RECORDS not in names:
-            write_json(path, RECORDS, {})
+            manifest.write({RECORDS: json_bytes({})})
         _finish_all(runs, options.parallel, options.metric)
         by_setting = {setting.name: [x for x in runs if x.setting is setting] for setting in plan.settings}
         records: Records = {name: [x.record() or {} for x in own] for name, own in by_setting.items()}
@@ -44,13 +48,25 @@ def run(options: Options) -> None:
         report = f"{table_of(records, scores)}\n{seeds}, on validation data.\n"
         if len({x["tokenizer"] for own in records.values() for x in own if "tokenizer" in x}) > 1:
             report += "The tokenizers differ, so a score for each token, such as a language model's loss, does too.\n"
-        write_json(path, RECORDS, records)
-        write_files(path, {TABLE: report.encode(), PLOT: draw_comparison(curves, scores, options.metric)})
+        plot = draw_comparison(curves, scores, options.metric)
+        manifest.write({RECORDS: json_bytes(records), TABLE: report.encode(), PLOT: plot})
     print(f"{report}\nThe table and the plot are in {path}")
 
 
+def _recognize(folder: str) -> Iterator[str]:
+    """The files of a comparison by release 0.1, which kept no manifest."""
+    if not starts_like(os.path.join(folder, RECORDS), rb'\{\}\n\Z|\{\n  "[^\n]*": \[\n    \{\n      "arguments"'):
+        return
+    yield RECORDS
+    starts = {TABLE: rb"\|.*, on validation data\.\n(The tokenizers differ[^\n]*\n)?\Z", PLOT: PNG}
+    for file in Path(folder).glob("*/seed-*.*"):
+        if file.suffix in (".json", ".log"):
+            starts[file.relative_to(folder).as_posix()] = rb'\{\n  "arguments"' if file.suffix == ".json" else rb""
+    yield from (name for name, start in starts.items() if starts_like(os.path.join(folder, name), start))
+
+
 def _finish_all(runs: list[Run], parallel: int, metric: str) -> None:
-    """Stops at the first fault. Runs that are under way then save a checkpoint."""
+    """Stops at the first error. Runs that are under way then save a checkpoint."""
     free: queue.SimpleQueue = queue.SimpleQueue()
     cores = sorted(os.sched_getaffinity(0)) if parallel > 1 and hasattr(os, "sched_getaffinity") else []
     for index in range(parallel):

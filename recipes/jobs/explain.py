@@ -9,11 +9,12 @@ import tensorflow as tf
 
 from kzoo import InputError, analysis
 from kzoo.analysis.reading import require_heads
+from kzoo.analysis.report import require_replaceable
 from kzoo.io import read_parses
 from kzoo.io.text.dialogues import last_turns
 from recipes.cli.command import Options
 from recipes.jobs.rows import input_rows
-from recipes.runs import setup
+from recipes.runs import files, setup
 
 log = logging.getLogger("kzoo")
 
@@ -25,6 +26,7 @@ def run(options: Options) -> None:
     _check_output(options.output, "output", (".html", ".htm"))
     if options.arrays:
         _check_output(options.arrays, "arrays", (".npz",))
+    files.refuse_inputs(options, filter(os.path.exists, [options.output, options.arrays or ""]))
     parses = read_parses(options.parses, setup.read_options(options))[: options.rows] if options.parses else []
     model = setup.load_for_text(options)
     if options.data or parses:
@@ -48,9 +50,9 @@ def run(options: Options) -> None:
 
 
 def _check_output(path: str, flag: str, endings: tuple[str, ...]) -> None:
-    """The ending also keeps a slip from replacing the user's data."""
     if os.path.splitext(path)[1] not in endings or tf.io.gfile.isdir(path):
         raise InputError(f"--{flag} must name a file that ends in {endings[0]}, not {path!r}.")
+    require_replaceable(path)
 
 
 def _read(model: Any, options: Options) -> list[tuple[str, str | None]]:

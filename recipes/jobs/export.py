@@ -8,11 +8,11 @@ import tensorflow as tf
 
 import kzoo
 from kzoo import InputError
-from kzoo.io.storage.writing import read_file
+from kzoo.io.storage.writing import list_folder, read_file
 from kzoo.serving import versions
 from recipes.cli.command import Options
 from recipes.jobs.rows import input_rows
-from recipes.runs import folder, setup
+from recipes.runs import files, setup
 
 _MOST_EXAMPLES = 256
 _FOR_SERVING = ("int8", "xla", "seq_len", "max_new_tokens")
@@ -39,14 +39,15 @@ def _for_transformers(options: Options) -> None:
     given = [name for name in (*_FOR_SERVING, "examples") if getattr(options, name)]
     if given := given + ["precision"] * (options.precision != "float32"):
         raise InputError(f"--{given[0]} is for a SavedModel, not for --format=huggingface.")
+    files.refuse_inputs(options, (os.path.join(options.output_dir, name) for name in list_folder(options.output_dir)))
     model, about = setup.load_model(options), _history(options.model)
     kzoo.formats.to_huggingface(model, options.output_dir, overwrite=options.overwrite, about=about)
-    print(f"The model is in {options.output_dir}. Its {folder.CARD} shows how to open it in Transformers.")
+    print(f"The model is in {options.output_dir}. Its {files.CARD} shows how to open it in Transformers.")
 
 
 def _history(path: str) -> str:
     """The command and the results from a run's own model card."""
-    if not all(tf.io.gfile.exists(os.path.join(path, name)) for name in (folder.SETTINGS, folder.CARD)):
+    if not all(tf.io.gfile.exists(os.path.join(path, name)) for name in (files.SETTINGS, files.CARD)):
         return ""
-    card = read_file(os.path.join(path, folder.CARD)).decode(errors="replace")
+    card = read_file(os.path.join(path, files.CARD)).decode(errors="replace")
     return "".join(re.findall(r"(?ms)^## (?:Training|Results).*?(?=^## )", card))

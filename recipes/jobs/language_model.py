@@ -47,7 +47,7 @@ def run(options: Options) -> None:
             log.info("Step %s, sample:\n%s", f"{model.run.step:,}", sample())
         return score_tokens(model, batches, bytes_per_token)
 
-    with folder.claim(options, text.settings(options), text.strategy) as path:
+    with folder.claim(options, text.settings(options), text.strategy, text.tokenizer) as path:
         training.compile_task(model, options, options.seed)
         baseline = raw_text.unigram_loss(data.metadata.token_counts, held_out.metadata.token_counts)
         budget, validation = raw_text.plan(options, data, held_out, score)

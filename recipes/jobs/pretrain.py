@@ -38,7 +38,7 @@ def run(options: Options) -> None:
             keep_head=origin.saved.get("kind") == MaskedLM.kind,
         )
 
-    with folder.claim(options, text.settings(options) | masking, text.strategy) as path:
+    with folder.claim(options, text.settings(options) | masking, text.strategy, text.tokenizer) as path:
         training.compile_task(model, options, options.seed)
         counts = data.metadata.token_counts, held_out.metadata.token_counts
         baseline = raw_text.unigram_loss(*counts, tokenizer.special_ids)

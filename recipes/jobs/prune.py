@@ -13,17 +13,17 @@ import tensorflow as tf
 from kzoo import InputError, analysis
 from kzoo.analysis.reading import require_heads
 from kzoo.formats.loading import open_model
-from kzoo.io.storage.writing import read_file, write_files
+from kzoo.io.storage.writing import read_file
 from recipes.cli.command import Options
 from recipes.jobs.trials import Trial, trial_for
-from recipes.runs import folder, setup, training
+from recipes.runs import files, folder, setup, training
 from recipes.runs.budget import Budget
 from recipes.runs.curves import draw_pruning
 from recipes.runs.validation import Validation
 
 log = logging.getLogger("kzoo")
 
-_CURVE = (0, 0.2, 0.4, 0.6, 0.8)  # the shares of heads removed
+_CURVE = (0, 0.2, 0.4, 0.6, 0.8)  # the fractions of heads removed
 _TURNS = 5
 
 
@@ -35,7 +35,7 @@ def run(options: Options) -> None:
         tuning = ["optimizer", "learning_rate", "schedule", "warmup", "valid_every", "checkpoint_every"]
         setup.ignore(options, tuning, "is for fine-tuning, which needs --steps, --epochs or --minutes")
     if not options.remove < 1:
-        raise InputError(f"--remove is a share of the heads, such as 0.4, not {options.remove:g}.")
+        raise InputError(f"--remove is a fraction of the heads, such as 0.4, not {options.remove:g}.")
     folder.check_early(options)
     model = setup.load_for_text(options)
     require_heads(model, "Pruning")
@@ -54,13 +54,13 @@ def run(options: Options) -> None:
         **{name: getattr(options, name) for name in ("remove", "method", "ranking_steps", "batch_size")},
         **training.optimizer_settings(options),
     }
-    with folder.claim(options, settings, tf.distribute.get_strategy()) as path:
+    with folder.claim(options, settings, tf.distribute.get_strategy(), model.tokenizer) as path:
         order, curve = _ranked(model, trial, options, path, count)
         pruned = analysis.remove_heads(model, order[:count])
         scores = _fine_tune(pruned, trial, options, path) if is_tuned else curve[heads - count]
         metric, points = trial.metric, {kept: found[trial.metric] for kept, found in curve.items()}
-        picture = draw_pruning(points, heads - count, scores[metric] if is_tuned else None, metric)
-        write_files(path, {folder.PRUNING_CURVE: picture})
+        plot = draw_pruning(points, heads - count, scores[metric] if is_tuned else None, metric)
+        files.manifest_of(path).write({files.PRUNING_CURVE: plot})
         results = scores | {"heads": heads - count, "parameters": pruned.count_params()}
         results |= {"speed_up": _speed_up(model, pruned, trial), "before": curve[heads]}
         lines = [
@@ -70,22 +70,22 @@ def run(options: Options) -> None:
             f"Speed: {results['speed_up']:.2f} times the original's, on this machine",
         ]
         training.publish(pruned, options, path, results, "\n".join(lines))
-    print(f"Its quality by the heads kept is in {shlex.quote(os.path.join(path, folder.PRUNING_CURVE))}")
+    print(f"Its quality by the heads kept is in {shlex.quote(os.path.join(path, files.PRUNING_CURVE))}")
 
 
 def _ranked(
     model: Any, trial: Trial, options: Options, path: str, count: int
 ) -> tuple[list[str], dict[int, dict[str, Any]]]:
     """The heads in the order of removal, and the scores by the number kept. A resumed run finds both in its folder."""
-    if not tf.io.gfile.exists(file := os.path.join(path, folder.PRUNING)):
+    if not tf.io.gfile.exists(file := os.path.join(path, files.PRUNING)):
         heads, curve = len(model.backbone.heads()), {}
         log.info("Ranking %d heads on %s batches", heads, f"{options.ranking_steps:,}")
         settings = {"method": options.method, "steps": options.ranking_steps, "seed": options.seed}
         order = analysis.rank_heads(model, trial.batches, remove=count / heads, **settings)
-        for removed in sorted({count, *(min(round(share * heads), len(order)) for share in _CURVE)}):
+        for removed in sorted({count, *(min(round(fraction * heads), len(order)) for fraction in _CURVE)}):
             scores = curve[heads - removed] = trial.score(analysis.remove_heads(model, order[:removed]))
             log.info("%d heads: %s %.4g", heads - removed, trial.metric, scores[trial.metric])
-        folder.write_json(path, folder.PRUNING, {"order": list(map(str, order)), "scores_by_heads_kept": curve})
+        files.write_json(path, files.PRUNING, {"order": list(map(str, order)), "scores_by_heads_kept": curve})
     stored = json.loads(read_file(file))
     return stored["order"], {int(kept): scores for kept, scores in stored["scores_by_heads_kept"].items()}
 

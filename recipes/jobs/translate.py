@@ -56,7 +56,7 @@ def run(options: Options) -> None:
     with strategy.scope():
         model = origin.make_task(lambda x: Seq2Seq(x, pairs.tokenizer, **own), options.seed, keep_head=True)
 
-    with folder.claim(options, settings, strategy) as path:
+    with folder.claim(options, settings, strategy, pairs.tokenizer) as path:
         is_short = (options.steps or math.inf) <= _SHORT_STEPS or (options.minutes or math.inf) <= _SHORT_MINUTES
         training.compile_task(model, options, options.seed, jit_compile=False if is_short and is_text else "auto")
         if not is_short and (shapes := len(data.metadata.shapes or ())) > 1:

@@ -13,13 +13,13 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.io.storage.folder import CONFIG
-from kzoo.io.storage.writing import make_folder, os_errors, read_file, remove, write_files
+from kzoo.io.storage.writing import os_errors, read_file, remove_if_empty
 from kzoo.training.run import add_terms, means
-from recipes.runs.folder import CURVES, METRICS, TENSORBOARD
+from recipes.runs.files import CURVES, METRICS, TENSORBOARD, manifest_of
 
 Row = dict[str, float]
 
-_STEPS_PER_ROW, _SECONDS_PER_PICTURE = 10, 10
+_STEPS_PER_ROW, _SECONDS_PER_PLOT = 10, 10
 
 
 class RunLog(keras.callbacks.Callback):
@@ -28,6 +28,7 @@ class RunLog(keras.callbacks.Callback):
     def __init__(self, folder: str, draw: Callable[[list[Row]], bytes]) -> None:
         super().__init__()
         self._folder, self._draw, self._drawn = folder, draw, -math.inf
+        self._manifest = manifest_of(folder)
         self._pending: dict[str, np.ndarray] = {}
 
     def get_state(self) -> dict[str, Any]:
@@ -40,10 +41,10 @@ class RunLog(keras.callbacks.Callback):
         """Steps after the checkpoint will be run again, so what was logged of them goes."""
         self._rows = [row for row in self._earlier_rows() if row["step"] <= self.model.run.step]
         self._first_step = self.model.run.step
-        make_folder(self._folder)
-        write_files(self._folder, {METRICS: "".join(json.dumps(row) + "\n" for row in self._rows).encode()})
-        remove(events := os.path.join(self._folder, TENSORBOARD))
-        with os_errors(events):
+        self._manifest.write({METRICS: "".join(json.dumps(row) + "\n" for row in self._rows).encode()}, grows=True)
+        self._manifest.remove([name for name in self._manifest.owned() if name.startswith(f"{TENSORBOARD}/")])
+        remove_if_empty(events := os.path.join(self._folder, TENSORBOARD))
+        with self._manifest.recording(TENSORBOARD), os_errors(events):
             self._writer = tf.summary.create_file_writer(events, max_queue=1000)
         self._summarise(self._rows)
 
@@ -52,7 +53,7 @@ class RunLog(keras.callbacks.Callback):
         self._factor = self.model.run.rate_factor(self.model.schedule)
         if self.model.run.step == self._first_step:
             # A finished run that goes on is unfinished again, and opens at its newest checkpoint.
-            remove(os.path.join(self._folder, CONFIG))
+            self._manifest.remove([CONFIG])
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         run = self.model.run
@@ -69,8 +70,8 @@ class RunLog(keras.callbacks.Callback):
         with os_errors(path := os.path.join(self._folder, METRICS)), tf.io.gfile.GFile(path, "a") as file:
             file.write(json.dumps(row) + "\n")
         self._summarise([row])
-        if validation and (run.is_over or time.monotonic() > self._drawn + _SECONDS_PER_PICTURE):
-            write_files(self._folder, {CURVES: self._draw(self._rows)})
+        if validation and (run.is_over or time.monotonic() > self._drawn + _SECONDS_PER_PLOT):
+            self._manifest.write({CURVES: self._draw(self._rows)})
             self._drawn = time.monotonic()
 
     def on_train_end(self, logs: Any = None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from recipes.runs.folder import TENSORBOARD
+from recipes.runs.files import TENSORBOARD, manifest_of
 
 log = logging.getLogger("kzoo")
 
@@ -20,6 +20,7 @@ class Profile(keras.callbacks.Callback):
     def __init__(self, folder: str) -> None:
         super().__init__()
         self._folder, self._taken, self._is_recording = os.path.join(folder, TENSORBOARD), 0, False
+        self._manifest = manifest_of(folder)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self._taken == 2:
@@ -39,5 +40,6 @@ class Profile(keras.callbacks.Callback):
     def _stop(self) -> None:
         if self._is_recording:
             self._is_recording = False
-            tf.profiler.experimental.stop()
+            with self._manifest.recording(TENSORBOARD):
+                tf.profiler.experimental.stop()
             log.info("The profile is in %s. View it with TensorBoard, after `pip install xprof`.", self._folder)

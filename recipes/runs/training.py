@@ -11,8 +11,8 @@ import keras
 import tensorflow as tf
 
 import kzoo
-from kzoo.formats.native import write_model
-from kzoo.io.storage.writing import write_files
+from kzoo.formats.native import model_files
+from kzoo.io.storage.writing import json_bytes
 from kzoo.tasks import Task
 from kzoo.training import Checkpoint
 from kzoo.training.cluster import is_chief
@@ -20,7 +20,7 @@ from recipes.cli import console
 from recipes.cli.command import Options
 from recipes.runs.budget import Budget
 from recipes.runs.curves import draw_curves
-from recipes.runs.folder import CARD, PACE, RESULTS, write_json
+from recipes.runs.files import CARD, PACE, RESULTS, manifest_of, write_json
 from recipes.runs.logs import RunLog
 from recipes.runs.profiling import Profile
 from recipes.runs.progress import Progress
@@ -63,9 +63,9 @@ def fit(
     budget: Budget,
     validation: Validation,
     *others: keras.callbacks.Callback,
-    **picture: Any,
+    **plot: Any,
 ) -> Checkpoint:
-    """`others` are further callbacks, and `picture` holds further arguments of `draw_curves`."""
+    """`others` are further callbacks, and `plot` holds further arguments of `draw_curves`."""
     mode = "min" if validation.lower_is_better else "max"
     checkpoint = Checkpoint(folder, options.checkpoint_every, monitor=f"val_{validation.metric}", mode=mode)  # type: ignore[arg-type]
     with console.progress() as show:
@@ -74,7 +74,7 @@ def fit(
         callbacks = [budget, *others, validation, checkpoint]
         if is_chief(model.distribute_strategy):
             callbacks.insert(1, progress)
-            callbacks.append(RunLog(folder, functools.partial(draw_curves, metric=validation.metric, **picture)))
+            callbacks.append(RunLog(folder, functools.partial(draw_curves, metric=validation.metric, **plot)))
             callbacks[:0] = [Profile(folder)] * options.profile
         started, first_step = time.monotonic(), model.run.step
         model.fit(data, steps_per_epoch=_OPEN_ENDED, callbacks=callbacks, verbose=0)
@@ -95,9 +95,8 @@ def publish(model: Task, options: Options, folder: str, results: dict[str, Any],
     """Writes the model, its results and its card, and prints the report."""
     if not is_chief(model.distribute_strategy):
         return
-    write_json(folder, RESULTS, results)
-    write_files(folder, {CARD: _model_card(model, options, report).encode()})
-    write_model(model, folder)
+    card = _model_card(model, options, report).encode()
+    manifest_of(folder).write({RESULTS: json_bytes(results), CARD: card} | model_files(model))
     print(f"\n{report}\n\nThe model is in {folder}")
 
 

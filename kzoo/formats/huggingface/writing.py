@@ -20,7 +20,8 @@ from kzoo.formats.huggingface.tokenizer_writing import write_tokenizer
 from kzoo.formats.huggingface.vision import PREPROCESSOR
 from kzoo.formats.huggingface.weights import write_weights
 from kzoo.io.storage.folder import CONFIG, WEIGHTS
-from kzoo.io.storage.writing import list_folder, make_folder, read_file, staged_folder, write_files
+from kzoo.io.storage.manifest import Manifest, refuse_to_replace
+from kzoo.io.storage.writing import PARTIAL, is_leftover, is_local, list_tree, staged_folder, starts_like
 from kzoo.tasks import Task
 from kzoo.tokenizers import MarianPieces, Unigram
 from kzoo.training.cluster import is_chief
@@ -31,9 +32,10 @@ _FOR_TRAINING = {
     *("dropout", "attention_dropout", "label_smoothing", "averaged_checkpoints", "published"),
     *("init_std", "embedding_init_std", "neighbour_prior"),
 }
-_OWN = {
+_KIND, _STAGING = "export", f".kzoo-export{PARTIAL}"  # Its neighbours may have any usual ending.
+_RELEASED_FILES = {
     *(CONFIG, WEIGHTS, "README.md", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
-    *("modules.json", "1_Pooling", "sentence_bert_config.json", PREPROCESSOR, *MarianPieces.files),
+    *("modules.json", "1_Pooling/config.json", "sentence_bert_config.json", PREPROCESSOR, *MarianPieces.files),
 }
 
 
@@ -41,12 +43,12 @@ def to_huggingface(model: Task, path: str | os.PathLike, *, overwrite: bool = Fa
     """Writes the config, the weights, the tokenizer and a model card. A setting with no exact counterpart is refused.
 
     Args:
-        overwrite: replaces an earlier export in `path`. No other folder is ever replaced.
+        overwrite: replaces an earlier export in `path`. A folder with any other or changed file is refused.
         about: Markdown for the model card, such as how the model was trained.
     """
     if not isinstance(model, Task):
         raise InputError(f"Only a task can be written for Transformers, not a {type(model).__name__}.")
-    path, family = os.path.normpath(path) if "://" not in str(path) else str(path), _family(model)
+    path, family = os.fspath(path), _family(model)
     config = _config(model, family)
     files: dict[str, Any] = {CONFIG: config} | (
         {PREPROCESSOR: config.pop(PREPROCESSOR)} if PREPROCESSOR in config else {}
@@ -65,11 +67,9 @@ def to_huggingface(model: Task, path: str | os.PathLike, *, overwrite: bool = Fa
         return
     _require_free(path, overwrite)
     files[WEIGHTS] = safetensors.numpy.save(write_weights(family, model.kind, _arrays(model)), {"format": "pt"})
-    with staged_folder(path) as staging:
-        for name in sorted(files, key=CONFIG.__eq__):
-            content = files[name] if isinstance(files[name], bytes) else json.dumps(files[name], indent=1).encode()
-            make_folder(folder := os.path.dirname(os.path.join(staging, name)))
-            write_files(folder, {os.path.basename(name): content})
+    contents = {name: x if isinstance(x, bytes) else json.dumps(x, indent=1).encode() for name, x in files.items()}
+    with staged_folder(os.path.realpath(path) if is_local(path) else path, _STAGING) as staging:
+        Manifest(staging, _KIND).write({name: contents[name] for name in sorted(contents, key=CONFIG.__eq__)})
 
 
 def _family(model: Any) -> Family:
@@ -129,10 +129,22 @@ def _arrays(model: Any) -> dict[str, np.ndarray]:
 def _require_free(path: str, overwrite: bool) -> None:
     if tf.io.gfile.exists(path) and not tf.io.gfile.isdir(path):
         raise InputError(f"{path} is a file. A model is written as a folder.")
-    if not (names := list_folder(path)):
+    if not (names := list_tree(path)):
         return
-    is_ours = "README.md" in names and MARK.encode() in read_file(os.path.join(path, "README.md"))
-    if others := sorted(set(names) - (_OWN if is_ours else set())):
-        raise InputError(f"{path} holds files that kzoo did not export, such as {others[0]}. Choose another folder.")
+    manifest = Manifest(path, _KIND, _recognize)
+    own = {manifest.name, *manifest.owned()}
+    others = (os.path.join(path, name) for name in names if name not in own and not is_leftover(name))
+    refuse_to_replace(others, "that kzoo did not export, or that have changed since,")
     if not overwrite:
         raise InputError(f"{path} holds an earlier export. Choose another folder, or pass --overwrite to replace it.")
+
+
+def _recognize(path: str) -> list[str]:
+    """The files of an export by release 0.1, which kept no manifest."""
+    card = rf".*{MARK}.*that it started from\.\n\Z".encode()
+    is_export = starts_like(os.path.join(path, "README.md"), card)
+    return [
+        name
+        for name in list_tree(path)
+        if is_export and name in _RELEASED_FILES and not os.path.islink(os.path.join(path, name))
+    ]

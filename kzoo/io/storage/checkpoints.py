@@ -1,18 +1,36 @@
-"""Finding a run's checkpoints: the model folders `checkpoints/step-N`."""
+"""Finds, saves and removes a run's checkpoints: the model folders `checkpoints/step-N`."""
 
+import contextlib
+import json
 import logging
 import os
 import re
 from collections.abc import Collection
 
 from kzoo.errors import InputError
-from kzoo.io.storage.folder import Folder, NewerFormatError, has_config, read_folder
-from kzoo.io.storage.writing import list_folder
+from kzoo.io.storage.folder import CONFIG, Folder, NewerFormatError, has_config, listed_files, read_folder, write_folder
+from kzoo.io.storage.manifest import refuse_to_replace
+from kzoo.io.storage.writing import (
+    PARTIAL,
+    discard_folder,
+    is_leftover,
+    is_local,
+    is_plain_file,
+    list_folder,
+    read_file,
+    remove,
+    staged_folder,
+)
 
 log = logging.getLogger("kzoo")
 
 CHECKPOINTS = "checkpoints"
 OPTIMIZER = "optimizer.safetensors"
+# The names that any checkpoint's files may have, for one whose own list of them is lost.
+USUAL_FILES = re.compile(
+    r"(model|optimizer|carried|\w+\.\d+)\.safetensors|(config|vocab|characters|words|unigram)\.json"
+    r"|(vocab|merges)\.txt|spiece\.model|(source|target)\.spm"
+)
 
 
 def checkpoint_path(run: str, step: int) -> str:
@@ -45,3 +63,49 @@ def newest_checkpoint(run: str, skip: Collection[str] = ()) -> tuple[str, Folder
             f"Every checkpoint in {os.path.dirname(damaged)} is damaged. Remove that folder to start again."
         )
     return None
+
+
+def foreign_files(run: str, step: int) -> list[str]:
+    """The paths of what kzoo did not write in the folder of this step. The checkpoint's config lists what it did."""
+    path = checkpoint_path(run, step)
+    if os.path.islink(path) or is_plain_file(path):
+        return [path]
+    names = [name for name in list_folder(path) if not is_leftover(name)]
+    if listed := listed_files(path):
+        own = {CONFIG, *listed}
+    else:
+        # It is damaged or, in a bucket, unfinished. Or else it is another program's.
+        is_ours = (OPTIMIZER in names or not is_local(path)) and not _has_foreign_config(path)
+        own = {name for name in names if is_ours and USUAL_FILES.fullmatch(name)}
+    files = {name: os.path.join(path, name) for name in names}
+    return [file for name, file in files.items() if name not in own or not is_plain_file(file)]
+
+
+def require_free_after(run: str, step: int) -> None:
+    """Refuses, before any training, if a later checkpoint would replace a user's file."""
+    refuse_to_replace(file for later in checkpoint_steps(run) if later > step for file in foreign_files(run, later))
+
+
+def save_checkpoint(run: str, step: int, content: Folder) -> None:
+    refuse_to_replace(foreign_files(run, step))
+    with staged_folder(checkpoint_path(run, step)) as folder:
+        write_folder(folder, content)
+
+
+def remove_checkpoint(run: str, step: int) -> None:
+    """A checkpoint that a user has put a file into is kept whole."""
+    if not foreign_files(run, step):
+        discard_folder(checkpoint_path(run, step))
+
+
+def remove_unfinished(run: str) -> None:
+    """Removes what a kill in the middle of saving or removing a checkpoint has left."""
+    for name in list_folder(os.path.join(run, CHECKPOINTS)):
+        if re.fullmatch(rf"step-\d{{8,}}(\.old)?{re.escape(PARTIAL)}", name):
+            remove(os.path.join(run, CHECKPOINTS, name))
+
+
+def _has_foreign_config(path: str) -> bool:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return "format_version" not in json.loads(read_file(os.path.join(path, CONFIG)))
+    return False

@@ -12,15 +12,15 @@ import safetensors.numpy
 import tensorflow as tf
 
 from kzoo.errors import InputError
-from kzoo.io.storage.arrays import open_safetensors
-from kzoo.io.storage.writing import is_local, make_folder, os_errors, read_file, write_files
+from kzoo.io.storage.arrays import checked, open_safetensors
+from kzoo.io.storage.writing import checksum_of, is_local, json_bytes, make_folder, read_file, write_files
 
 FORMAT_VERSION = 1
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 _ARRAYS = ".safetensors"
 
-Arrays = dict[str, Any]  # NumPy's or, as read from a local folder, `StoredArray`s
+Arrays = dict[str, Any]  # NumPy's or, as read from a folder, `StoredArray`s
 
 
 class NewerFormatError(InputError):
@@ -34,13 +34,25 @@ class Folder:
     assets: dict[str, bytes]
 
 
-def write_folder(path: str, folder: Folder) -> None:
-    """The config is written last, and lists the other files with their checksums."""
+def folder_files(folder: Folder) -> dict[str, bytes]:
+    """The files in the order of writing. The config is last, and lists the other files with their checksums."""
     files = {name: safetensors.numpy.save(arrays) for name, arrays in folder.arrays.items()} | folder.assets
     checksums = {name: zlib.crc32(data) for name, data in files.items()}
     config = {"format_version": FORMAT_VERSION, **folder.config, "files": checksums}
+    return files | {CONFIG: json_bytes(config)}
+
+
+def write_folder(path: str, folder: Folder) -> None:
     make_folder(path)
-    write_files(path, files | {CONFIG: (json.dumps(config, indent=2, ensure_ascii=False) + "\n").encode()})
+    write_files(path, folder_files(folder))
+
+
+def listed_files(path: str) -> dict[str, int | None]:
+    """The other files of the kzoo model in a folder, with their checksums. It is empty if there is no such model."""
+    try:
+        return {os.path.basename(name): checksum for name, checksum in read_config(path)["files"].items()}
+    except InputError:
+        return {}
 
 
 def has_config(path: str) -> bool:
@@ -73,7 +85,7 @@ def read_folder(path: str, skip: Collection[str] = ()) -> Folder:
         if name in skip:
             continue
         data = None if name.endswith(_ARRAYS) and is_local(file) else _read(file)
-        if checksum is not None and (_read(file, _checksum) if data is None else zlib.crc32(data)) != checksum:
+        if checksum is not None and (_read(file, checksum_of) if data is None else zlib.crc32(data)) != checksum:
             raise InputError(
                 f"{file} is damaged: it is not the file that was saved. Copy it again or, if you "
                 f'changed it on purpose, set its checksum to null under "files" in {CONFIG}.'
@@ -82,18 +94,12 @@ def read_folder(path: str, skip: Collection[str] = ()) -> Folder:
             folder.assets[name] = data
             continue
         try:
-            folder.arrays[name] = open_safetensors(file) if data is None else safetensors.numpy.load(data)
+            folder.arrays[name] = (
+                open_safetensors(file) if data is None else checked(safetensors.numpy.load(data), file)
+            )
         except safetensors.SafetensorError as error:
             raise InputError(f"{file} is damaged: {error}.") from None
     return folder
-
-
-def _checksum(file: str) -> int:
-    checksum = 0
-    with os_errors(file), open(file, "rb") as stream:
-        while block := stream.read(1 << 20):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
 
 
 def _read(file: str, read: Callable[[str], Any] = read_file) -> Any:
