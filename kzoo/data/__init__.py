@@ -4,8 +4,8 @@ from kzoo.data.answering import answering
 from kzoo.data.causal_lm import causal_lm
 from kzoo.data.classification import classification
 from kzoo.data.dataset import Dataset, Metadata
+from kzoo.data.images import captioning, picture_classification
 from kzoo.data.masked_lm import masked_lm
-from kzoo.data.pictures import captioning, picture_classification
 from kzoo.data.splits import split_examples
 from kzoo.data.tagging import tagging
 from kzoo.data.translation import translation

@@ -8,8 +8,7 @@ import tensorflow as tf
 
 from kzoo.data.classification import report_cut
 from kzoo.data.dataset import Dataset, Metadata
-from kzoo.data.sliding import DEFAULT_WINDOWS, Windows, slide_all, window_batches
-from kzoo.data.windows import check_lengths
+from kzoo.data.windows import DEFAULT_WINDOWS, Windows, check_lengths, slide_all, window_batches
 from kzoo.errors import require_positive
 from kzoo.io import Questions, ReadOptions, Source, read_questions
 from kzoo.tokenizers import Tokenizer

@@ -1,7 +1,8 @@
 """A corpus, tokenized once and kept on disk.
 
-A cache is a folder of shards and an index. A shard is a flat array of ids in which each document stands
-between two marks, `vocab_size` and `vocab_size + 1`. No text can spell those, as it can `[CLS]` or `[SEP]`.
+A cache is a folder of shards and an index. A shard is a flat array of ids in which each document stands between two
+marks, `vocab_size` and `vocab_size + 1`. A text can contain `[CLS]` or `[SEP]`, but never tokenizes to a mark.
+A causal language model's cache is one stream instead, with an end token between documents.
 """
 
 import collections
@@ -23,9 +24,11 @@ import tensorflow as tf
 from kzoo.errors import InputError
 from kzoo.io import Corpus
 from kzoo.io.storage.writing import is_local, make_folder, read_file, staged_folder, write_files
+from kzoo.io.text.corpus import Unfinished
 from kzoo.tokenizers import Tokenizer
 
 log = logging.getLogger("kzoo")
+
 
 SHARD_TOKENS = 2**18
 HELD_OUT_SHARE, HELD_OUT_TOKENS = 0.05, 250_000  # whichever is less
@@ -71,7 +74,7 @@ def tokenize_corpus(
     The work is done only if `cache_dir` has no whole cache for this text and this tokenizer.
     """
     description = f"{corpus.fingerprint()} {tokenizer.fingerprint()} {hold_out}"
-    parts = cached(description, cache_dir, lambda folder: _build(folder, corpus, tokenizer, hold_out))
+    parts = cached(description, cache_dir, lambda folder: _build_documents(folder, corpus, tokenizer, hold_out))
     return parts[0], parts[1] if hold_out else None
 
 
@@ -117,7 +120,7 @@ def _open(folder: str, key: str) -> list[TokenCache]:
     return parts if whole else []
 
 
-def _build(folder: str, corpus: Corpus, tokenizer: Tokenizer, hold_out: bool) -> dict[str, Any]:
+def _build_documents(folder: str, corpus: Corpus, tokenizer: Tokenizer, hold_out: bool) -> dict[str, Any]:
     train, held = (ShardWriter(folder, name, tokenizer.vocab_size) for name in ("train", "held"))
     documents = (ids for ids in tokenized(corpus, tokenizer) if ids.size)
     for ids in without_held_out(documents, held.add) if hold_out else documents:
@@ -247,3 +250,70 @@ class ShardWriter:
     def finish(self) -> dict[str, Any]:
         self._flush()
         return {"shard_sizes": self._sizes, "counts": self._counts[:-2].tolist(), "documents": self.documents}
+
+
+def tokenize_stream(
+    corpus: Corpus, tokenizer: Tokenizer, cache_dir: str | os.PathLike | None = None, *, hold_out: bool = False
+) -> tuple[TokenCache, TokenCache | None]:
+    """As `tokenize_corpus`. What is held out of a few long files is their end, and not whole documents."""
+    description = f"stream {corpus.fingerprint()} {tokenizer.fingerprint()} {hold_out}"
+    parts = cached(description, cache_dir, lambda folder: _build_stream(folder, corpus, tokenizer, hold_out))
+    return parts[0], parts[1] if hold_out else None
+
+
+def _build_stream(folder: str, corpus: Corpus, tokenizer: Tokenizer, hold_out: bool) -> dict[str, Any]:
+    writers = {name: ShardWriter(folder, name, tokenizer.vocab_size) for name in ["train", "held"][: 1 + hold_out]}
+    for writer in writers.values():
+        writer.extend(np.array([tokenizer.end_id]))  # what the first token is predicted from
+    pieces = _Pieces(corpus, tokenizer)
+    hold = _without_the_end if corpus.is_stream else without_held_out
+    for ids in hold(pieces, writers["held"].extend) if hold_out else pieces:
+        writers["train"].extend(ids)
+
+    index = {name: writer.finish() for name, writer in writers.items()}
+    sizes = np.array([len(spelling) for spelling in tokenizer.spellings()])
+    if tokenizer.unknown_id is not None:
+        sizes[tokenizer.unknown_id] = 1
+    spelled = {name: int(sizes @ part["counts"]) for name, part in index.items()}
+    if not all(spelled.values()):
+        raise InputError("There is too little text to train on and hold some out. Give more, or give --valid.")
+    for name, part in index.items():
+        part["counts"][tokenizer.end_id] -= 1
+        part["documents"] = max(1, part["counts"][tokenizer.end_id])
+        part["text_bytes"] = pieces.bytes_read * spelled[name] / sum(spelled.values())
+    return index
+
+
+class _Pieces:
+    """The ids of each of the corpus's strings, and an end token after each document but a stream's last."""
+
+    def __init__(self, corpus: Corpus, tokenizer: Tokenizer) -> None:
+        self._corpus, self._tokenizer = corpus, tokenizer
+        self._ends: collections.deque[bool] = collections.deque()
+        self.bytes_read = 0
+
+    def _texts(self) -> Iterator[str]:
+        for text in self._corpus:
+            self.bytes_read += len(text.encode(errors="surrogatepass"))
+            self._ends.append(not isinstance(text, Unfinished))
+            yield text
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        previous = None
+        for ids in tokenized(self._texts(), self._tokenizer):
+            if previous is not None:
+                yield previous
+            previous = np.append(ids, np.int32(self._tokenizer.end_id)) if self._ends.popleft() else ids
+        if previous is not None:
+            yield previous[:-1] if self._corpus.is_stream else previous
+
+
+def _without_the_end(pieces: Iterable[np.ndarray], hold: Callable[[np.ndarray], None]) -> Iterator[np.ndarray]:
+    tail, total = np.zeros(0, np.int32), 0
+    for ids in pieces:
+        tail, total = np.concatenate([tail, ids]), total + ids.size
+        yield tail[:-HELD_OUT_TOKENS]
+        tail = tail[-HELD_OUT_TOKENS:]
+    kept = max(0, tail.size - max(1, round(HELD_OUT_SHARE * total)))
+    yield tail[:kept]
+    hold(tail[kept:])

@@ -1,17 +1,19 @@
 """Batches for a language model, from raw text."""
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from kzoo.data.chunks import NOTHING, Chunks
+from kzoo.data.batching import finish, key_of, no_autograph
+from kzoo.data.cache import TokenCache
+from kzoo.data.chunks import NOTHING, Chunks, Stretches
 from kzoo.data.dataset import Dataset
-from kzoo.data.in_order import one_after_another, side_by_side
-from kzoo.data.mixtures import Mixture, Text, caches_of, weighted_sources
-from kzoo.data.seeking import finish, in_full_batches, no_autograph
-from kzoo.errors import require_positive, require_seq_len
+from kzoo.data.mixtures import Mixture, Text
+from kzoo.errors import InputError
 from kzoo.tokenizers import Tokenizer
 
 
@@ -34,10 +36,19 @@ def causal_lm(
     inside each. The arguments are as for `masked_lm`; make a `kzoo.io.Corpus` with `verbatim=True`.
     With `in_order`, each row reads on from the same row of the batch before, for a model that carries its state.
     """
-    require_positive(batch_size=batch_size)
-    require_seq_len(seq_len)
-    caches = caches_of(weighted_sources(data, weights, training), tokenizer, cache_dir, as_stream=True)
-    mixture = Mixture(caches, lambda cache: Chunks(cache, seq_len + 1, overlap=1), weights, batch_size, seed)
+    mixture = Mixture(
+        data,
+        tokenizer,
+        lambda cache: Chunks(cache, seq_len + 1, overlap=1),
+        seq_len=seq_len,
+        batch_size=batch_size,
+        training=training,
+        weights=weights,
+        seed=seed,
+        cache_dir=cache_dir,
+        as_stream=True,
+    )
+    caches = mixture.caches
 
     def make_rows(chunks: tf.Tensor) -> tuple[Any, Any, Any]:
         is_token = (chunks != NOTHING) & (chunks < tokenizer.vocab_size)  # marks stand only at a shard's ends
@@ -53,16 +64,42 @@ def causal_lm(
 
     def from_step(step: int) -> tf.data.Dataset:
         if in_order:
-            return finish(side_by_side(caches, mixture.weights, batch_size, seq_len, seed, step).map(reading_on))
-        return finish(mixture.batches_from(step).map(make_rows))
+            return _side_by_side(caches, mixture.weights, batch_size, seq_len, seed, step).map(reading_on)
+        return mixture.batches_from(step).map(make_rows)
 
     def one_pass() -> Dataset:
         return causal_lm(caches, tokenizer, seq_len=seq_len, batch_size=batch_size, training=False, in_order=in_order)
 
     bytes_per_token = sum(cache.text_bytes for cache in caches) / sum(cache.tokens for cache in caches)
-    metadata = mixture.metadata("causal_lm", seq_len, in_order=in_order, bytes_per_token=bytes_per_token)
+    metadata = mixture.metadata("causal_lm", in_order=in_order, bytes_per_token=bytes_per_token)
     if training:
         return mixture.training_set(metadata, from_step, one_pass)
     if in_order:
-        return Dataset(finish(one_after_another(caches, batch_size, seq_len, seed).map(reading_on)), metadata)
-    return Dataset(in_full_batches(mixture.each_once().map(make_rows), batch_size, mixture.steps_per_epoch), metadata)
+        return Dataset(finish(_one_after_another(caches, batch_size, seq_len, seed).map(reading_on)), metadata)
+    return mixture.scoring_set(metadata, mixture.each_once().map(make_rows))
+
+
+def _side_by_side(
+    caches: Sequence[TokenCache], shares: Sequence[float], rows: int, length: int, seed: int, start: int
+) -> tf.data.Dataset:
+    """The caches' streams, each in its share of the rows, but at least one."""
+    if rows < len(caches):
+        raise InputError(f"Each row reads on in one source, so {len(caches)} sources need as large a batch_size.")
+    counts = np.ones(len(caches), int)
+    for _ in range(rows - len(caches)):
+        counts[np.argmax(np.array(shares) / (counts + 0.5))] += 1
+    streams = [
+        Stretches(cache, int(count), length).stream(key_of(seed, 0, index), start)
+        for index, (cache, count) in enumerate(zip(caches, counts, strict=True))
+    ]
+    return tf.data.Dataset.zip(tuple(streams)).map(
+        lambda *parts: tuple(tf.concat(x, 0) for x in zip(*parts, strict=True))
+    )
+
+
+def _one_after_another(caches: Sequence[TokenCache], rows: int, length: int, seed: int) -> tf.data.Dataset:
+    """One epoch of each cache."""
+    sources = [Stretches(cache, rows, length) for cache in caches]
+    streams = [source.stream(key_of(seed, 0, index)).take(source.per_epoch) for index, source in enumerate(sources)]
+    steps = sum(source.per_epoch for source in sources)
+    return functools.reduce(tf.data.Dataset.concatenate, streams).apply(tf.data.experimental.assert_cardinality(steps))

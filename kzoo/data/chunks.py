@@ -4,17 +4,16 @@ Each epoch deals the shards at random into windows. One window at a time is read
 so memory stays flat, and seeking reads nothing that lies before the window it lands in.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import tensorflow as tf
 
+from kzoo.data.batching import FOREVER, key_of, permutation
 from kzoo.data.cache import TokenCache
-from kzoo.data.seeking import FOREVER, key_of, permutation
 
 WINDOW_SHARDS = 64
 NOTHING = -1  # fills a short chunk
-_MIX_PERIOD = 10_000
 
 Spans = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]  # some shards' ids -> the chunks' starts and sizes
 
@@ -97,34 +96,43 @@ def within_documents(cache: TokenCache, length: int) -> Spans:
     return spans
 
 
-def mixed_stream(sources: Sequence[Chunks], shares: Sequence[float], seed: int, start: int) -> tf.data.Dataset:
-    """The sources' streams, taking turns in a fixed, even pattern that gives each its share of the chunks."""
-    return taking_turns(lambda index, taken: sources[index].stream(key_of(seed, 0, index), taken), shares, start)
+class Stretches:
+    """Reads a stream in order, so that each sequence of a batch continues the same sequence of the batch before.
 
+    The shards are dealt into fixed windows. A window is read as a ring from a random position, and cut into one stretch
+    for each sequence. So a batch comes from all over the text, and memory stays flat.
 
-def taking_turns(stream: Callable[[int, int], tf.data.Dataset], shares: Sequence[float], start: int) -> tf.data.Dataset:
-    """Elements from the `start`-th on. `stream(n, taken)` is source n, less the elements already taken from it."""
-    if len(shares) == 1:
-        return stream(0, start)
-    turns = np.maximum(1, np.round(np.array(shares) / sum(shares) * _MIX_PERIOD)).astype(int)
-    pattern = _even_pattern(turns)
-    rounds, place = divmod(start, len(pattern))
-    taken = rounds * turns + np.bincount(pattern[:place], minlength=len(shares))
-    streams = [stream(index, int(count)) for index, count in enumerate(taken)]
-    choices = tf.data.Dataset.from_tensor_slices(np.roll(pattern, -place)).repeat()
-    return tf.data.Dataset.choose_from_datasets(streams, choices)
+    An element is the chunks [B, length + 1], whose last id is the next chunk's first, and whether each is new [B].
+    """
 
+    def __init__(self, cache: TokenCache, rows: int, length: int) -> None:
+        self._cache, self._rows, self._length = cache, rows, length
+        self._windows = -(-len(cache.shard_sizes) // WINDOW_SHARDS)
+        sizes = np.array([sum(cache.shard_sizes[window :: self._windows]) for window in range(self._windows)])
+        self._steps = -(-sizes // (rows * length))
+        self.per_epoch = int(self._steps.sum())
 
-def each_once(sources: Sequence[Chunks], seed: int) -> tf.data.Dataset:
-    """One epoch of every source, mixed so that any stretch of it is a fair sample."""
-    streams = [source.stream(key_of(seed, 0, index)).take(source.per_epoch) for index, source in enumerate(sources)]
-    if len(streams) == 1:
-        return streams[0]
-    choices = tf.data.Dataset.from_tensor_slices(_even_pattern([source.per_epoch for source in sources]))
-    return tf.data.Dataset.choose_from_datasets(streams, choices)
+    def stream(self, key: tf.Tensor, start: int = 0) -> tf.data.Dataset:
+        """Every element from the `start`-th on, epoch after epoch. Each epoch predicts each token once."""
 
+        def one_epoch(epoch: tf.Tensor) -> tf.data.Dataset:
+            order = permutation(self._windows, key_of(key, epoch))
+            steps = tf.gather(self._steps, order)
+            skips = start - epoch * self.per_epoch - tf.cumsum(steps, exclusive=True)
+            ahead = tf.data.Dataset.from_tensor_slices((order[skips < steps], tf.maximum(skips, 0)[skips < steps]))
+            return ahead.flat_map(lambda window, skip: self._window(window, key_of(key, epoch, window), skip))
 
-def _even_pattern(turns: Sequence[int]) -> np.ndarray:
-    """Source n, `turns[n]` times, spread as evenly as can be."""
-    times = np.concatenate([(np.arange(count) + 0.5) / count for count in turns])
-    return np.repeat(np.arange(len(turns), dtype=np.int64), turns)[np.argsort(times, kind="stable")]
+        return tf.data.Dataset.range(start // self.per_epoch, FOREVER).flat_map(one_epoch)
+
+    def _window(self, window: tf.Tensor, key: tf.Tensor, skip: tf.Tensor) -> tf.data.Dataset:
+        ids = read_shards(self._cache, tf.range(window, len(self._cache.shard_sizes), self._windows))
+        size, steps = tf.size(ids, tf.int64), tf.gather(self._steps, window)
+        turn = tf.random.stateless_uniform([], key, 0, FOREVER, tf.int64) % size
+        starts = tf.range(self._rows, dtype=tf.int64)[:, None] * steps * self._length
+
+        def cut(step: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            places = starts + step * self._length + tf.range(self._length + 1, dtype=tf.int64)
+            chunks = tf.cast(tf.gather(ids, (places + turn) % size), tf.int32)
+            return tf.where(places <= size, chunks, NOTHING), tf.fill([self._rows], step == 0)
+
+        return tf.data.Dataset.range(skip, steps).map(cut)

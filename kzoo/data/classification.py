@@ -8,9 +8,8 @@ from typing import Any, Literal
 import numpy as np
 import tensorflow as tf
 
-from kzoo.data.batching import by_length
+from kzoo.data.batching import by_length, no_autograph
 from kzoo.data.dataset import Dataset, Metadata
-from kzoo.data.seeking import no_autograph
 from kzoo.data.windows import check_lengths, classifier_inputs, is_cut, packed_lengths
 from kzoo.errors import InputError, require_positive
 from kzoo.io import Examples, ReadOptions, Source, read_examples

@@ -1,23 +1,25 @@
-"""Batches for masked-LM pretraining, from raw text."""
+"""Batches for masked-LM pretraining from raw text: documents are packed into sequences, and then masked."""
 
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from kzoo.data.batching import FOREVER, key_of, no_autograph
 from kzoo.data.cache import TokenCache
-from kzoo.data.chunks import Chunks, within_documents
+from kzoo.data.chunks import NOTHING, Chunks, within_documents
 from kzoo.data.dataset import Dataset
-from kzoo.data.masking import mask_tokens
-from kzoo.data.mixtures import Mixture, Text, caches_of, weighted_sources
-from kzoo.data.rows import packed_rows, sentence_pair_rows
-from kzoo.data.seeking import FOREVER, finish, in_full_batches, key_of, no_autograph
-from kzoo.errors import InputError, require_positive, require_seq_len
+from kzoo.data.mixtures import Mixture, Text
+from kzoo.errors import InputError
 from kzoo.tokenizers import Tokenizer
 
 TRAINING_MASK_RATE = 0.4
 VALIDATION_MASK_RATE = 0.15
+
+Inputs = dict[str, tf.Tensor]
 
 
 @no_autograph
@@ -49,22 +51,29 @@ def masked_lm(
         cache_dir: where tokens are kept; `~/.cache/kzoo` by default.
     """
     mask_rate = mask_rate if mask_rate is not None else TRAINING_MASK_RATE if training else VALIDATION_MASK_RATE
-    require_positive(batch_size=batch_size)
     if tokenizer.mask_id is None:
         raise InputError(f"A {type(tokenizer).__name__} tokenizer has no mask token. Masked LMs need WordPiece.")
-    require_seq_len(seq_len)
     if not 0 < mask_rate < 1:
         raise InputError(f"mask_rate must be between 0 and 1, not {mask_rate}.")
     if next_sentence and batch_size < 2:
         raise InputError("Next-sentence prediction needs a batch_size of 2 or more.")
 
-    caches = caches_of(weighted_sources(data, weights, training), tokenizer, cache_dir)
     length = seq_len - 2 - next_sentence
 
     def chunks_of(cache: TokenCache) -> Chunks:
         return Chunks(cache, length, within_documents(cache, length) if next_sentence else None)
 
-    mixture = Mixture(caches, chunks_of, weights, batch_size, seed)
+    mixture = Mixture(
+        data,
+        tokenizer,
+        chunks_of,
+        seq_len=seq_len,
+        batch_size=batch_size,
+        training=training,
+        weights=weights,
+        seed=seed,
+        cache_dir=cache_dir,
+    )
 
     def make_batch(step: tf.Tensor, chunks: tf.Tensor) -> tuple[Any, Any, Any]:
         if next_sentence:
@@ -85,16 +94,101 @@ def masked_lm(
 
     def from_step(step: int) -> tf.data.Dataset:
         numbered = tf.data.Dataset.zip(tf.data.Dataset.range(step, FOREVER), mixture.batches_from(step))
-        return finish(numbered.map(make_batch))
+        return numbered.map(make_batch)
 
     def one_pass() -> Dataset:
         return masked_lm(
-            caches, tokenizer, seq_len=seq_len, batch_size=batch_size, training=False, next_sentence=next_sentence
+            mixture.caches,
+            tokenizer,
+            seq_len=seq_len,
+            batch_size=batch_size,
+            training=False,
+            next_sentence=next_sentence,
         )
 
-    metadata = mixture.metadata("masked_lm", seq_len)
+    metadata = mixture.metadata("masked_lm")
     if training:
         return mixture.training_set(metadata, from_step, one_pass)
     # Masks are drawn for fixed groups of sequences, so that runs compare whatever their batch size.
     masked = mixture.each_once().batch(64).enumerate().map(make_batch).unbatch()
-    return Dataset(in_full_batches(masked, batch_size, mixture.steps_per_epoch), metadata)
+    return mixture.scoring_set(metadata, masked)
+
+
+def packed_rows(chunks: tf.Tensor, tokenizer: Tokenizer) -> Inputs:
+    """[B, T - 2] -> rows [B, T] in which each document, or piece of one, stands as `[CLS] ... [SEP]`."""
+    seq_len = chunks.shape[1] + 2
+    is_token = (chunks != NOTHING) & (chunks < tokenizer.vocab_size)
+    # The marks become the special tokens. Those of a piece that the chunk's edge cuts are made up here.
+    token, ids = tf.pad(is_token, [[0, 0], [1, 1]]), tf.pad(chunks, [[0, 0], [1, 1]])
+    opens, closes = ~token & tf.roll(token, -1, axis=1), ~token & tf.roll(token, 1, axis=1)
+    ids = tf.where(opens, tokenizer.start_id, tf.where(closes, tokenizer.end_id, ids))
+    documents = tf.cumsum(tf.cast(opens, tf.int32), axis=1)
+
+    def kept(values: tf.Tensor, filler: int) -> tf.Tensor:
+        rows = tf.ragged.boolean_mask(values, token | opens | closes).to_tensor(filler, shape=[None, seq_len])
+        return tf.ensure_shape(rows, [chunks.shape[0], seq_len])
+
+    documents = kept(documents, 0)
+    return {"token_ids": kept(ids, tokenizer.pad_id), "padding_mask": documents > 0, "document_ids": documents}
+
+
+def sentence_pair_rows(chunks: tf.Tensor, tokenizer: Tokenizer, key: tf.Tensor) -> tuple[Inputs, tf.Tensor, tf.Tensor]:
+    """[B, T - 3] -> rows `[CLS] a [SEP] b [SEP]`, with labels (1 where `b` is foreign) and their weights.
+
+    A chunk is cut at the end of a sentence if it has one. Half of the neighbouring rows then swap their `b`.
+    """
+    rows, length = tf.shape(chunks)[0], chunks.shape[1]
+    keys = tf.random.split(key, 2)
+    stops = tokenizer(tf.constant(". ! ? 。"))
+    stops = stops[stops != tokenizer.unknown_id]
+    can_cut = tf.roll(chunks, -1, axis=1) != NOTHING
+    can_cut &= tf.range(length) < length - 1
+    score = tf.random.stateless_uniform(tf.shape(chunks), keys[0])
+    score += tf.cast(tf.reduce_any(chunks[..., None] == stops, axis=-1), tf.float32)
+    in_first = tf.range(length) <= tf.argmax(tf.where(can_cut, score, -1.0), axis=1, output_type=tf.int32)[:, None]
+    first = tf.ragged.boolean_mask(chunks, in_first)
+    second = tf.ragged.boolean_mask(chunks, ~in_first & (chunks != NOTHING))
+
+    row = tf.range(rows)
+    neighbour = tf.minimum(tf.bitwise.bitwise_xor(row, 1), rows - 1)
+    swaps = tf.gather(tf.random.stateless_uniform([rows], keys[1]) < 0.5, row // 2)
+    partner = tf.where(swaps, neighbour, row)
+    second = tf.gather(second, partner)
+    inputs = tokenizer.pack_ids(first, second, seq_len=length + 3)
+    inputs = {name: tf.ensure_shape(value, [chunks.shape[0], length + 3]) for name, value in inputs.items()}
+    labels, weights = tf.cast(partner != row, tf.int32), tf.cast(second.row_lengths() > 0, tf.float32)
+    return inputs, tf.ensure_shape(labels, chunks.shape[:1]), tf.ensure_shape(weights, chunks.shape[:1])
+
+
+def mask_tokens(
+    ids: tf.Tensor, tokenizer: Tokenizer, key: tf.Tensor, rate: float, whole_word: bool = False
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
+    """BERT's masking: of the chosen tokens 80% become `[MASK]`, 10% a random token, and 10% stay.
+
+    Takes ids [B, T]. Returns the masked ids [B, T], and the chosen positions, their true ids and weights, each [B, P].
+    P is the same for every row; the slots that a row does not use have weight 0.
+    """
+    shape, slots = tf.shape(ids), math.ceil(rate * ids.shape[1])
+    keys = tf.random.split(key, 4)
+    is_ordinary = ~np.isin(np.arange(tokenizer.vocab_size), tokenizer.special_ids)
+    maskable = tf.gather(is_ordinary, ids)
+
+    # Tokens of one unit, a token or a word, share their random draws.
+    joins = tf.gather(tokenizer.continues_word & whole_word, ids) & tf.roll(maskable, 1, axis=1)
+    unit = tf.maximum(tf.cumsum(tf.cast(~joins, tf.int32), axis=1) - 1, 0)  # [B, T]
+    priority = tf.gather(tf.random.stateless_uniform(shape, keys[0], dtype=tf.float64), unit, batch_dims=1)
+    fate = tf.gather(tf.random.stateless_uniform(shape, keys[1]), unit, batch_dims=1)
+
+    # Rounding at random keeps the mean share exact for rows of any length.
+    wanted = rate * tf.reduce_sum(tf.cast(maskable, tf.float32), axis=1, keepdims=True)
+    wanted = tf.cast(wanted + tf.random.stateless_uniform(tf.shape(wanted), keys[2]), tf.int32)
+    priority = tf.where(maskable, priority, -1.0)
+    ranked = tf.math.top_k(tf.pad(priority, [[0, 0], [0, 1]], constant_values=-1), slots + 1)
+    cutoff = tf.gather(ranked.values, tf.minimum(wanted, slots), batch_dims=1)  # a word that does not fit is left whole
+    chosen, used = priority > cutoff, ranked.values[:, :slots] > cutoff
+    positions = tf.where(used, ranked.indices[:, :slots], 0)
+
+    ordinary_ids = np.flatnonzero(is_ordinary).astype(np.int32)
+    random_ids = tf.gather(ordinary_ids, tf.random.stateless_uniform(shape, keys[3], 0, len(ordinary_ids), tf.int32))
+    masked = tf.where(chosen & (fate < 0.8), tokenizer.mask_id, tf.where(chosen & (fate < 0.9), random_ids, ids))
+    return masked, positions, tf.gather(ids, positions, batch_dims=1), tf.cast(used, tf.float32)

@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kzoo.data.cache import TokenCache, require_tokenizer, tokenize_corpus
-from kzoo.data.chunks import Chunks, each_once, mixed_stream
+from kzoo.data.batching import endless, finish, in_full_batches, key_of, no_autograph
+from kzoo.data.cache import TokenCache, require_tokenizer, tokenize_corpus, tokenize_stream
+from kzoo.data.chunks import Chunks
 from kzoo.data.dataset import Dataset, Metadata
-from kzoo.data.seeking import endless, no_autograph
-from kzoo.data.streams import tokenize_stream
-from kzoo.errors import InputError
+from kzoo.errors import InputError, require_positive, require_seq_len
 from kzoo.io import Corpus, ParallelText, Source
 from kzoo.io.sources import split_sources
 from kzoo.tokenizers import Tokenizer
 
 Text = Source | Corpus | TokenCache
+
+_MIX_PERIOD = 10_000
 
 
 def weighted_sources(text: Any, weights: Sequence[float] | None, training: bool = True) -> list[Any]:
@@ -38,55 +39,94 @@ def weighted_sources(text: Any, weights: Sequence[float] | None, training: bool 
     return sources
 
 
-def caches_of(
-    sources: Sequence[Text], tokenizer: Tokenizer, cache_dir: str | os.PathLike | None, as_stream: bool = False
-) -> list[TokenCache]:
-    """Tokenizes those that are not caches yet: as documents, or as a language model reads them."""
-
-    def cached(text: Text) -> TokenCache:
-        if isinstance(text, TokenCache):
-            return require_tokenizer(text, tokenizer)
-        corpus = text if isinstance(text, Corpus) else Corpus(text, verbatim=as_stream)
-        return (tokenize_stream if as_stream else tokenize_corpus)(corpus, tokenizer, cache_dir)[0]
-
-    return list(map(cached, sources))
-
-
 class Mixture:
-    """What the masked and the causal language model's data share: caches that are cut into chunks and mixed."""
+    """What `masked_lm` and `causal_lm` share: the sources are tokenized, cut into chunks, and drawn by weight.
+
+    Args:
+        chunks_of: says how a cache is cut.
+        as_stream: tokenizes each source as one stream, and not as separate documents.
+
+    The other arguments are those of `masked_lm`.
+    """
 
     def __init__(
         self,
-        caches: Sequence[TokenCache],
+        data: Text | Sequence[Text],
+        tokenizer: Tokenizer,
         chunks_of: Callable[[TokenCache], Chunks],
-        weights: Sequence[float] | None,
+        *,
+        seq_len: int,
         batch_size: int,
+        training: bool,
+        weights: Sequence[float] | None,
         seed: int,
+        cache_dir: str | os.PathLike | None,
+        as_stream: bool = False,
     ) -> None:
-        self._caches, self._batch_size, self._seed = caches, batch_size, seed
-        self._sources = [chunks_of(cache) for cache in caches]
+        require_positive(batch_size=batch_size)
+        require_seq_len(seq_len)
+
+        def cache_of(text: Text) -> TokenCache:
+            if isinstance(text, TokenCache):
+                return require_tokenizer(text, tokenizer)
+            corpus = text if isinstance(text, Corpus) else Corpus(text, verbatim=as_stream)
+            return (tokenize_stream if as_stream else tokenize_corpus)(corpus, tokenizer, cache_dir)[0]
+
+        self._seq_len, self._batch_size, self._seed = seq_len, batch_size, seed
+        self.caches = [cache_of(text) for text in weighted_sources(data, weights, training)]
+        self._sources = [chunks_of(cache) for cache in self.caches]
         self.weights = list(weights or [source.per_epoch for source in self._sources])
         self.steps_per_epoch = math.ceil(sum(source.per_epoch for source in self._sources) / batch_size)
 
+    def _stream(self, index: int, start: int = 0) -> tf.data.Dataset:
+        return self._sources[index].stream(key_of(self._seed, 0, index), start)
+
     def batches_from(self, step: int) -> tf.data.Dataset:
         """Endless batches of chunks, drawn from the sources by their weights."""
-        chunks = mixed_stream(self._sources, self.weights, self._seed, step * self._batch_size)
+        chunks = taking_turns(self._stream, self.weights, step * self._batch_size)
         return chunks.batch(self._batch_size, drop_remainder=True)
 
     def each_once(self) -> tf.data.Dataset:
-        """Every chunk once, not in batches."""
-        return each_once(self._sources, self._seed)
+        """Every chunk once, not in batches. The sources are mixed so that any part of the result is a fair sample."""
+        counts = [source.per_epoch for source in self._sources]
+        streams = [self._stream(index).take(count) for index, count in enumerate(counts)]
+        if len(streams) == 1:
+            return streams[0]
+        return tf.data.Dataset.choose_from_datasets(streams, tf.data.Dataset.from_tensor_slices(_even_pattern(counts)))
 
     def training_set(
         self, metadata: Metadata, from_step: Callable[[int], tf.data.Dataset], one_pass: Callable[[], Dataset]
     ) -> Dataset:
-        return endless(no_autograph(from_step), metadata, steps_per_epoch=self.steps_per_epoch, one_pass=one_pass)
+        finished = no_autograph(lambda step: finish(from_step(step)))
+        return endless(finished, metadata, steps_per_epoch=self.steps_per_epoch, one_pass=one_pass)
 
-    def metadata(self, task: str, seq_len: int, **fields: Any) -> Metadata:
-        """Its token counts are those of as many tokens as the caches hold, drawn by the weights."""
-        weighted = zip(self.weights, self._caches, strict=True)
+    def scoring_set(self, metadata: Metadata, sequences: tf.data.Dataset) -> Dataset:
+        """Batches the sequences that were made from `each_once`."""
+        return Dataset(in_full_batches(sequences, self._batch_size, self.steps_per_epoch), metadata)
+
+    def metadata(self, task: str, **fields: Any) -> Metadata:
+        """The token counts are those to expect if as many tokens as the caches hold are drawn by the weights."""
+        weighted = zip(self.weights, self.caches, strict=True)
         frequencies = np.asarray(sum(weight * np.array(cache.counts) / cache.tokens for weight, cache in weighted))
-        counts = frequencies * sum(cache.tokens for cache in self._caches) / sum(self.weights)
-        return Metadata(
-            task, seq_len=seq_len, tokens_per_step=self._batch_size * seq_len, token_counts=counts, **fields
-        )
+        counts = frequencies * sum(cache.tokens for cache in self.caches) / sum(self.weights)
+        tokens = self._batch_size * self._seq_len
+        return Metadata(task, seq_len=self._seq_len, tokens_per_step=tokens, token_counts=counts, **fields)
+
+
+def taking_turns(stream: Callable[[int, int], tf.data.Dataset], shares: Sequence[float], start: int) -> tf.data.Dataset:
+    """Elements from the `start`-th on. `stream(n, taken)` is source n, less the elements already taken from it."""
+    if len(shares) == 1:
+        return stream(0, start)
+    turns = np.maximum(1, np.round(np.array(shares) / sum(shares) * _MIX_PERIOD)).astype(int)
+    pattern = _even_pattern(turns)
+    rounds, place = divmod(start, len(pattern))
+    taken = rounds * turns + np.bincount(pattern[:place], minlength=len(shares))
+    streams = [stream(index, int(count)) for index, count in enumerate(taken)]
+    choices = tf.data.Dataset.from_tensor_slices(np.roll(pattern, -place)).repeat()
+    return tf.data.Dataset.choose_from_datasets(streams, choices)
+
+
+def _even_pattern(turns: Sequence[int]) -> np.ndarray:
+    """Source n, `turns[n]` times, spread as evenly as can be."""
+    times = np.concatenate([(np.arange(count) + 0.5) / count for count in turns])
+    return np.repeat(np.arange(len(turns), dtype=np.int64), turns)[np.argsort(times, kind="stable")]

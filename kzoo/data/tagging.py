@@ -6,8 +6,7 @@ import numpy as np
 
 from kzoo.data.classification import report_cut
 from kzoo.data.dataset import Dataset, Metadata
-from kzoo.data.sliding import DEFAULT_WINDOWS, slide_all, window_batches
-from kzoo.data.windows import check_lengths
+from kzoo.data.windows import DEFAULT_WINDOWS, check_lengths, slide_all, window_batches
 from kzoo.errors import InputError, require_positive
 from kzoo.io import ReadOptions, Source, Tagged, read_tagged
 from kzoo.io.text.tags import inside, meanings

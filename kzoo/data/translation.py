@@ -1,6 +1,7 @@
-"""Batches for a sequence-to-sequence model, from raw parallel text."""
+"""Batches for a sequence-to-sequence model from raw parallel text, in a few buckets of similar length."""
 
 import functools
+import logging
 import math
 import os
 from collections.abc import Iterable, Sequence
@@ -9,22 +10,28 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from kzoo.data.buckets import MOST_BUCKETS, choose_buckets, filter_lengths
+from kzoo.data.batching import endless, filled_to, finish, key_of, no_autograph
 from kzoo.data.cache import TokenCache, require_tokenizer
-from kzoo.data.chunks import Chunks, taking_turns
+from kzoo.data.chunks import Chunks
 from kzoo.data.dataset import Dataset, Metadata
-from kzoo.data.mixtures import weighted_sources
-from kzoo.data.pair_rows import last_tokens, pair_batch, with_start
-from kzoo.data.pairs import count_lengths, find_pairs, tokenize_pairs
-from kzoo.data.seeking import endless, filled_to, finish, key_of, no_autograph
+from kzoo.data.mixtures import taking_turns, weighted_sources
+from kzoo.data.parallel_cache import count_lengths, find_pairs, tokenize_pairs
+from kzoo.data.seq2seq_inputs import last_tokens, pair_batch, with_start
 from kzoo.errors import InputError, require_positive, require_seq_len
 from kzoo.io import ParallelText, Source
 from kzoo.io.text.parallel import Pair
 from kzoo.tokenizers import Tokenizer
 
+log = logging.getLogger("kzoo")
+
 MAX_RATIO = 2.5
 
 Text = Source | ParallelText | TokenCache
+
+
+MOST_BUCKETS = 6
+_BATCHES_PER_BUCKET = 10  # with fewer, a shape does not repay its compilation
+_LEAST_SAVING = 0.02
 
 
 @no_autograph
@@ -190,3 +197,55 @@ def _split(chunks: tf.Tensor, tokenizer: Tokenizer) -> tuple[tf.RaggedTensor, tf
     in_target = tf.cumsum(tf.cast(is_mark, tf.int32), axis=1) > 0
     is_token = ~is_mark & (chunks >= 0)
     return tf.ragged.boolean_mask(chunks, is_token & ~in_target), tf.ragged.boolean_mask(chunks, is_token & in_target)
+
+
+class Buckets(NamedTuple):
+    ratio: float  # the usual length of a source over its target's
+    limits: np.ndarray  # each bucket's greatest size
+
+    def of(self, lengths: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.limits, _sizes(lengths, self.ratio))
+
+
+def filter_lengths(lengths: np.ndarray, seq_len: int, max_ratio: float | None) -> np.ndarray:
+    """Keeps the pairs that fit and whose sides are in proportion, and reports how many are left out.
+
+    Here and below, `lengths` is the result of `count_lengths`.
+    """
+    source, target, counts = lengths.T
+    is_long = np.maximum(source, target) > seq_len
+    # Two more tokens on each side keep very short pairs from looking mismatched.
+    proportions = (source + 2) / (target + 2)
+    usual = np.quantile(proportions, 0.5, weights=counts, method="inverted_cdf")
+    is_mismatched = ~is_long & (np.abs(np.log(proportions / usual)) > np.log(max_ratio or np.inf))
+    long, mismatched = counts[is_long].sum(), counts[is_mismatched].sum()
+    if long == counts.sum() - mismatched:
+        raise InputError(f"No pair is left to train on: {long:,} are longer than {seq_len} tokens. Raise --seq_len.")
+    if long or mismatched:
+        log.warning(
+            f"Left out {long + mismatched:,} of {counts.sum():,} pairs: {long:,} longer than {seq_len} tokens "
+            f"(--seq_len), and {mismatched:,} with mismatched lengths (--max_ratio)."
+        )
+    return lengths[~is_long & ~is_mismatched]
+
+
+def choose_buckets(lengths: np.ndarray, batch_tokens: int, most: int = MOST_BUCKETS) -> Buckets:
+    """The limits that leave the least padding, by dynamic programming."""
+    ratio = float((lengths[:, 0] @ lengths[:, 2]) / (lengths[:, 1] @ lengths[:, 2]))
+    sizes, index = np.unique(_sizes(lengths, ratio), return_inverse=True)
+    up_to = np.cumsum(np.bincount(index, lengths[:, 2]))
+    # cost[n] is the least padded size of all pairs up to sizes[n], with the buckets that end at limits[n].
+    cost, limits = up_to * sizes, [[size] for size in sizes]
+    for _ in range(1, min(most, int(cost[-1] * max(1, ratio) / (batch_tokens * _BATCHES_PER_BUCKET)))):
+        totals = cost + (up_to[:, None] - up_to) * sizes[:, None]  # [last, the one before]
+        totals[np.triu_indices(len(sizes), 1)] = np.inf
+        if totals[-1].min() > (1 - _LEAST_SAVING) * cost[-1]:
+            break
+        cost, before = totals.min(axis=1), totals.argmin(axis=1)
+        limits = [sorted({*limits[at], size}) for at, size in zip(before, sizes, strict=True)]
+    return Buckets(ratio, np.array(limits[-1]))
+
+
+def _sizes(lengths: np.ndarray, ratio: float) -> np.ndarray:
+    """How long a target would be, at the least, in a batch of the usual proportions that holds the pair."""
+    return np.maximum(np.ceil(lengths[:, 0] / ratio).astype(int), lengths[:, 1])

@@ -1,9 +1,20 @@
-"""A classifier's inputs, from texts or pairs. Training and inference share this."""
+"""An encoder's inputs from tokenized text, in several windows if it is long. Training and inference share this.
 
+A classifier's windows do not overlap. Those of `slide`, for tasks that point into a text, do.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
 import tensorflow as tf
 
+from kzoo.data.batching import by_length
+from kzoo.data.dataset import Dataset, Metadata
 from kzoo.errors import require_positive, require_seq_len
 from kzoo.tokenizers import Tokenizer
+
+DEFAULT_WINDOWS = 16
+_TEXTS_AT_ONCE = 1024
 
 
 def check_lengths(seq_len: int, windows: int) -> None:
@@ -88,3 +99,91 @@ def is_cut(
         if pair_ids is None
         else long_is_cut | (tf.reduce_min(sizes, axis=0) > _short_limit(tokenizer, seq_len))
     )
+
+
+class Windows(NamedTuple):
+    """N is the windows of all the texts together."""
+
+    inputs: dict[str, tf.Tensor]  # [N, T]
+    rows: tf.Tensor  # [N]: the text that a window is over
+    starts: tf.Tensor  # [N, T]: the character that each token starts at; it ends there too if it is not the text's
+    ends: tf.Tensor
+    owns: tf.Tensor  # [N, T]: true once for each token, in the window where it has the most text around it
+    is_cut: tf.Tensor  # [B]
+
+
+def slide(tokenizer: Tokenizer, texts: Any, questions: Any, seq_len: int, most: int) -> Windows:
+    """Up to `most` windows for each text, which overlap by a third. Any question stands in each, cut to a third."""
+    ids, starts, ends = tokenizer.locate(texts)
+    sizes = tf.cast(ids.row_lengths(), tf.int32)  # [B]
+    markers, asked = (2, None) if questions is None else (tokenizer.pair_markers, tokenizer(questions))
+    asked_sizes = 0 * sizes if asked is None else tf.cast(asked.row_lengths(), tf.int32)
+    kept = tf.minimum(asked_sizes, (seq_len - markers) // 3)
+    room = seq_len - markers - kept
+    overlap = tf.minimum(seq_len // 3, room // 2)
+    needed = 1 + tf.maximum(-((room - sizes) // (room - overlap)), 0)
+    is_cut, counts = (needed > most) | (kept < asked_sizes), tf.minimum(needed, most)
+
+    numbers = tf.ragged.range(counts)
+    rows, number = numbers.value_rowids(), numbers.values  # [N]
+    sizes, kept, room, overlap, counts = (tf.gather(x, rows) for x in (sizes, kept, room, overlap, counts))
+    skipped = number * (room - overlap)
+    size = tf.minimum(room, sizes - skipped)
+
+    def stretches(of: tf.RaggedTensor, skip: Any, length: tf.Tensor) -> tf.RaggedTensor:
+        first = tf.cast(tf.gather(of.row_splits, rows), tf.int32) + skip
+        places = tf.ragged.range(first, first + length)
+        return places.with_values(tf.gather(of.values, places.values))
+
+    sides = [*([] if asked is None else [stretches(asked, 0, kept)]), stretches(ids, skipped, size)]
+    length = tf.maximum(tf.reduce_max(markers + kept + size), 5)
+    place = tf.range(length) - (markers - 1 + kept)[:, None]  # [N, T], from the window's first token of the text
+    in_text = (place >= 0) & (place < size[:, None])
+    index = tf.where(in_text, (tf.cast(tf.gather(ids.row_splits, rows), tf.int32) + skipped)[:, None] + place + 1, 0)
+    first_own = tf.where(number > 0, overlap // 2, 0)
+    last_own = tf.where(number < counts - 1, room - overlap + overlap // 2, size)
+    starts, ends = (tf.gather(tf.pad(x.values, [[1, 0]]), index) for x in (starts, ends))
+    return Windows(
+        tokenizer.pack_ids(*sides, seq_len=length),
+        rows,
+        starts,
+        ends,
+        (place >= first_own[:, None]) & (place < last_own[:, None]),
+        is_cut,
+    )
+
+
+def slide_all(tokenizer: Tokenizer, texts: list[str], questions: list[str] | None, seq_len: int, most: int) -> Windows:
+    """`slide` for a whole data set, as NumPy arrays of the width `seq_len`."""
+    parts = []
+    for first in range(0, len(texts), _TEXTS_AT_ONCE):
+        chosen = slice(first, first + _TEXTS_AT_ONCE)
+        windows = slide(tokenizer, texts[chosen], questions and questions[chosen], seq_len, most)
+        parts.append(windows._replace(rows=windows.rows + first))
+
+    def joined(*tensors: tf.Tensor) -> np.ndarray:
+        return np.concatenate([np.pad(x, [(0, 0), *((0, seq_len - n) for n in x.shape[1:])]) for x in tensors])
+
+    return tf.nest.map_structure(joined, *parts)
+
+
+def window_batches(
+    windows: Windows,
+    targets: np.ndarray,
+    weights: np.ndarray,
+    metadata: Metadata,
+    targets_by_token: bool,
+    **options: Any,
+) -> Dataset:
+    """`options` are those of `by_length`. `weights` are for each text."""
+    inputs, all_targets = tf.nest.map_structure(tf.constant, (windows.inputs, targets))
+    lengths = windows.inputs["padding_mask"].sum(axis=1)
+
+    def take(index: tf.Tensor) -> tuple[Any, Any]:
+        kept = slice(None if options["fixed_shapes"] else tf.reduce_max(tf.gather(lengths, index)))
+        chosen = tf.gather(all_targets, index)
+        return {k: tf.gather(x, index)[:, kept] for k, x in inputs.items()}, chosen[
+            :, kept
+        ] if targets_by_token else chosen
+
+    return by_length(take, weights[windows.rows], lengths, metadata, **options)

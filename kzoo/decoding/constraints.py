@@ -1,4 +1,4 @@
-"""Tokens that must, or must not, come next."""
+"""Tokens that must or must not come next, and ways to keep a text from repeating itself."""
 
 import tensorflow as tf
 
@@ -27,3 +27,29 @@ def constrained(log_probs: Tensor, count: Tensor, limits: Tensor, options: Optio
     if options.force_end:
         log_probs = tf.where(for_beams(count + 1 >= limits), certainly(end_id, log_probs), log_probs)
     return log_probs
+
+
+def discourage_repeats(log_probs: Tensor, text: Tensor, options: Options, end_id: int) -> Tensor:
+    """Changes log-probabilities [B K, V], given each hypothesis's `text` [B K, T], padded in front with -1.
+
+    The end token is never discouraged.
+    """
+    counts = (text >= 0) & (text != end_id)
+    if options.repetition_penalty is not None:
+        penalty = tf.repeat(per_row(options.repetition_penalty, tf.shape(text)[0] // options.beams), options.beams)
+        log_probs = tf.where(_marked(log_probs, text, counts), log_probs * penalty[:, None], log_probs)
+    if options.no_repeat_ngram:
+        # A token is banned if it has already followed the tokens that the text now ends with.
+        length, padded = tf.shape(text)[1], tf.pad(text, [[0, 0], [options.no_repeat_ngram, 0]], constant_values=-1)
+        for back in range(1, options.no_repeat_ngram):
+            last = padded[:, -back, None]
+            counts &= (padded[:, -length - back : -back] == last) & (last >= 0)
+        log_probs = tf.where(_marked(log_probs, text, counts), IMPOSSIBLE, log_probs)
+    return log_probs
+
+
+def _marked(log_probs: Tensor, text: Tensor, chosen: Tensor) -> Tensor:
+    """[B K, V]: true for the tokens of `text` at the `chosen` places."""
+    places = tf.where(chosen)
+    entries = tf.stack([tf.cast(places[:, 0], tf.int32), tf.gather_nd(text, places)], axis=1)
+    return tf.scatter_nd(entries, tf.ones_like(entries[:, 0]), tf.shape(log_probs)) > 0

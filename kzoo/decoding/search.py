@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from kzoo.decoding.beams import Beams
-from kzoo.decoding.constraints import constrained
+from kzoo.decoding.constraints import constrained, discourage_repeats
 from kzoo.decoding.hypotheses import NO_TOKEN, Hypotheses, Progress, per_row
 from kzoo.decoding.options import IMPOSSIBLE, STRUCTURAL, Options, Tensor
-from kzoo.decoding.repetition import discourage_repeats
 from kzoo.decoding.sampling import Sampling, uniform_draws
 
 Prefill = Callable[[Any, Tensor], tuple[Tensor, Any, Any]]  # inputs, max_length -> log_probs, context, state

@@ -13,8 +13,8 @@ from kzoo.layers.initializers import blank_weights
 from kzoo.models import Backbone, Bert, BertConfig, Gpt2, Gpt2Config
 from kzoo.tasks import CausalLM, Classifier, MaskedLM, Task
 from kzoo.tokenizers import ByteLevelBPE, Tokenizer, WordPiece
-from kzoo.tokenizers.bert_words import SPECIAL_TOKENS
 from kzoo.tokenizers.byte_level_bpe import END
+from kzoo.tokenizers.wordpiece import SPECIAL_TOKENS
 from kzoo.training.weights import assign, named_weights
 
 log = logging.getLogger("kzoo")

@@ -12,9 +12,8 @@ from kzoo.layers.initializers import blank_weights
 from kzoo.models.presets import from_config
 from kzoo.tasks.masked_lm import MaskedLM
 from kzoo.tokenizers import Tokenizer
-from kzoo.tokenizers.learning import MAX_PIECE_BYTES
+from kzoo.tokenizers.learning import MAX_PIECE_BYTES, Texts, characters_needed, count_words, texts_of
 from kzoo.tokenizers.text_ops import as_valid_utf8, cut_around
-from kzoo.tokenizers.word_counts import Texts, characters_needed, count_words, texts_of
 from kzoo.training.weights import assign, named_weights
 
 log = logging.getLogger("kzoo")

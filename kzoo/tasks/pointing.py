@@ -7,8 +7,7 @@ from keras import ops
 
 from kzoo import layers
 from kzoo.data.dataset import Metadata
-from kzoo.data.sliding import Windows, slide
-from kzoo.data.windows import check_lengths
+from kzoo.data.windows import Windows, check_lengths, slide
 from kzoo.layers.dropout import Dropout
 from kzoo.layers.part import Tensor
 from kzoo.models import Encoder

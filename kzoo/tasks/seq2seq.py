@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from kzoo.data.dataset import Dataset, Metadata
-from kzoo.data.pair_rows import last_tokens, needed_width, source_inputs, with_end, with_start
+from kzoo.data.seq2seq_inputs import last_tokens, needed_width, source_inputs, with_end, with_start
 from kzoo.decoding import Options, search
 from kzoo.decoding.constraints import certainly
 from kzoo.errors import InputError, require_positive

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from kzoo.data.answering import ANSWERING_SEQ_LEN, answer_places, answer_spans
 from kzoo.data.dataset import Metadata
-from kzoo.data.sliding import DEFAULT_WINDOWS, Windows
+from kzoo.data.windows import DEFAULT_WINDOWS, Windows
 from kzoo.errors import InputError
 from kzoo.io import Questions
 from kzoo.layers.part import Tensor, register
@@ -15,8 +15,7 @@ from kzoo.models import Encoder
 from kzoo.tasks.columns import encoded_texts
 from kzoo.tasks.pointing import Pointing, by_row
 from kzoo.tokenizers import Tokenizer
-from kzoo.tokenizers.offsets import substrings
-from kzoo.tokenizers.text_ops import as_valid_utf8
+from kzoo.tokenizers.text_ops import as_valid_utf8, substrings
 from kzoo.training.terms import Terms, class_terms
 
 _NEVER = -1e9

@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.data.dataset import Metadata
-from kzoo.data.sliding import DEFAULT_WINDOWS
 from kzoo.data.tagging import word_starts
+from kzoo.data.windows import DEFAULT_WINDOWS
 from kzoo.errors import InputError
 from kzoo.io.text.tags import OUTSIDE, meanings
 from kzoo.layers.part import Tensor, register
@@ -17,8 +17,7 @@ from kzoo.tasks.columns import encoded_texts
 from kzoo.tasks.fine_tuned import checked_labels
 from kzoo.tasks.pointing import Pointing, by_row
 from kzoo.tokenizers import Tokenizer
-from kzoo.tokenizers.offsets import substrings
-from kzoo.tokenizers.text_ops import as_valid_utf8
+from kzoo.tokenizers.text_ops import as_valid_utf8, substrings
 from kzoo.training.terms import Terms, class_terms
 
 # In these scripts an entity may end where no space does.

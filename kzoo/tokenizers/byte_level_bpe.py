@@ -12,8 +12,7 @@ import tensorflow as tf
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 
 from kzoo.errors import InputError
-from kzoo.tokenizers.conventions import AddedToken
-from kzoo.tokenizers.learning import learn_merges
+from kzoo.tokenizers.learning import Texts, characters_needed, count_words, learn_merges, require_vocab_size, texts_of
 from kzoo.tokenizers.pieces import (
     Pieces,
     around,
@@ -26,8 +25,7 @@ from kzoo.tokenizers.pieces import (
 )
 from kzoo.tokenizers.text_ops import CUT, SPACE, as_valid_utf8, graph_model, sentencepiece_ids, split_at
 from kzoo.tokenizers.tokenizer import Tokenizer
-from kzoo.tokenizers.vocabulary import in_order_of_ids
-from kzoo.tokenizers.word_counts import Texts, characters_needed, count_words, require_vocab_size, texts_of
+from kzoo.tokenizers.vocabulary import AddedToken, in_order_of_ids
 
 END = "<|endoftext|>"
 _VOCABULARY_FILE, _MERGES_FILE = "vocab.json", "merges.txt"

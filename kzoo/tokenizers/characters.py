@@ -10,9 +10,9 @@ import keras
 import tensorflow as tf
 
 from kzoo.errors import InputError
+from kzoo.tokenizers.learning import Texts, require_vocab_size, texts_of
 from kzoo.tokenizers.text_ops import as_valid_utf8
 from kzoo.tokenizers.tokenizer import Tokenizer
-from kzoo.tokenizers.word_counts import Texts, require_vocab_size, texts_of
 
 _FILE = "characters.json"
 # In the graph a special token is a character too: one of two that Unicode keeps for such use.

@@ -1,14 +1,18 @@
-"""Tokenizing in stages: a text is cut or changed, the parts are tokenized, and each token keeps its place."""
+"""Tokenizing in stages: a text is cut or changed, the parts are tokenized, and each token keeps its offsets."""
 
+import functools
 import re
+import sys
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_text as tf_text
 
-from kzoo.tokenizers.conventions import AddedToken
 from kzoo.tokenizers.text_ops import SPACE, count_below, cut_around, index_in
+from kzoo.tokenizers.vocabulary import AddedToken
 
 
 class Pieces(NamedTuple):
@@ -112,3 +116,33 @@ def around(tokens: Mapping[AddedToken, int], stage: Stage) -> Stage:
         return unless_whole(ids, keys, parts, stage)
 
     return (lambda texts: by_parts(cut_around(texts, pattern_for(list(tokens))), each)) if tokens else stage
+
+
+class Located(NamedTuple):
+    """Each is [texts, None]. A token that is all spaces, or stands for nothing, starts where it ends."""
+
+    ids: tf.RaggedTensor
+    starts: tf.RaggedTensor
+    ends: tf.RaggedTensor
+
+
+@functools.cache
+def _is_visible() -> np.ndarray:
+    return np.array([unicodedata.category(chr(code)) not in ("Zs", "Zl", "Zp", "Cc", "Cf") for code in range(0x10000)])
+
+
+def located(texts: tf.Tensor, pieces: Pieces) -> Located:
+    """A token starts at the first character after the token before it that is visible. Tokens that end in the
+    same character share a start."""
+    codes, byte_starts = tf.strings.unicode_decode_with_offsets(texts, "UTF-8")
+    rows, before = pieces.ids.value_rowids(), tf.cumsum(byte_lengths(texts), exclusive=True)
+    # Until the last line, places count through the whole batch.
+    ends = count_below(
+        byte_starts.values + tf.gather(before, codes.value_rowids()), pieces.ends() + tf.gather(before, rows)
+    )
+    first = tf.gather(codes.row_splits, rows)
+    starts = tf.maximum(tf.gather(tf.pad(ends, [[1, 0]]), count_below(ends, ends)), first)
+    visible = tf.where(tf.gather(_is_visible(), tf.minimum(codes.values, 0xFFFF)))[:, 0]
+    starts = tf.gather(tf.pad(visible, [[0, 1]], constant_values=sys.maxsize), count_below(visible, starts))
+    starts, ends = (pieces.ids.with_values(tf.cast(x - first, tf.int32)) for x in (tf.minimum(starts, ends), ends))
+    return Located(pieces.ids, starts, ends)

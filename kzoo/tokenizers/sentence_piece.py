@@ -14,9 +14,9 @@ import tensorflow as tf
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from kzoo.errors import InputError
+from kzoo.tokenizers.learning import Texts, require_vocab_size, texts_of
 from kzoo.tokenizers.text_ops import as_valid_utf8, graph_model, parse_model, sentencepiece_ids
 from kzoo.tokenizers.tokenizer import Tokenizer
-from kzoo.tokenizers.word_counts import Texts, require_vocab_size, texts_of
 
 _FILE = "spiece.model"
 _SPACE = "▁"

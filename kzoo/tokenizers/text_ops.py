@@ -61,3 +61,14 @@ def count_below(ordered: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     """`tf.searchsorted` for vectors, of which either may be empty."""
     ordered = tf.pad(tf.cast(ordered, tf.int64), [[0, 1]], constant_values=sys.maxsize)[None]
     return tf.raw_ops.LowerBound(sorted_inputs=ordered, values=tf.cast(values, tf.int64)[None], out_type=tf.int64)[0]
+
+
+def substrings(texts: tf.Tensor, rows: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
+    """`texts[row][start:end]` for each of the vectors' entries, with no copy of a whole text for each."""
+    codes = tf.strings.unicode_decode(texts, "UTF-8")
+    first, last = tf.gather(codes.row_splits, rows), tf.gather(codes.row_splits, rows + 1)
+    starts, ends = (tf.clip_by_value(first + tf.cast(x, tf.int64), first, last) for x in (starts, ends))
+    places = tf.ragged.range(starts, tf.maximum(starts, ends))
+    return tf.raw_ops.UnicodeEncode(
+        input_values=tf.gather(codes.values, places.values), input_splits=places.row_splits, output_encoding="UTF-8"
+    )

@@ -12,12 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.errors import InputError
-from kzoo.tokenizers.conventions import AddedToken, Conventions
-from kzoo.tokenizers.offsets import Located, located
 from kzoo.tokenizers.packing import pack_rows
-from kzoo.tokenizers.pieces import Pieces
+from kzoo.tokenizers.pieces import Located, Pieces, located
 from kzoo.tokenizers.text_ops import as_valid_utf8
-from kzoo.tokenizers.vocabulary import Vocabulary
+from kzoo.tokenizers.vocabulary import AddedToken, Conventions, Vocabulary
 
 _ENCODE_BATCH = 1024
 _TIDYING = ((r" ([.?!,])", r"\1"), (" ' ", "'"), (r" (n't|'m|'s|'ve|'re)", r"\1"))

@@ -10,10 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.errors import InputError
+from kzoo.tokenizers.learning import Texts, characters_needed, count_words, require_vocab_size, texts_of
 from kzoo.tokenizers.pieces import Pieces, by_parts, byte_lengths, composed, nfc
 from kzoo.tokenizers.text_ops import SPACE, as_valid_utf8, cut_around, index_in
 from kzoo.tokenizers.tokenizer import Tokenizer, as_strings
-from kzoo.tokenizers.word_counts import Texts, characters_needed, count_words, require_vocab_size, texts_of
 
 _FILE = "words.json"
 _SPECIAL_TOKENS = ("<pad>", "<unk>", "<s>", "</s>", "<mask>")

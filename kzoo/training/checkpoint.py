@@ -4,6 +4,8 @@ import contextlib
 import logging
 import math
 import os
+import signal
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -17,12 +19,12 @@ from kzoo.io.storage.checkpoints import OPTIMIZER, checkpoint_path, checkpoint_s
 from kzoo.io.storage.folder import WEIGHTS, Folder, read_folder
 from kzoo.io.storage.writing import locked
 from kzoo.training import cluster, snapshots
-from kzoo.training.interrupts import Interrupts, stop_for
 from kzoo.training.precision import PRECISIONS
 from kzoo.training.scores import rank
 from kzoo.training.weights import named_weights, set_arrays
 
 log = logging.getLogger("kzoo")
+
 
 _NOTICE = logging.WARNING + 1  # no warning, but shown even if the program has set up no logging
 _SECONDS_BETWEEN, _TRAINING_PER_SAVING = 120, 100
@@ -191,3 +193,30 @@ class Checkpoint(keras.callbacks.Callback):
             f"Training diverged at step {self.model.run.step}: the loss or the weights became NaN or infinite. "
             "No checkpoint holds them. Try a lower --learning_rate, a longer --warmup, or --precision=float32."
         )
+
+
+class Interrupts:
+    """Holds back Ctrl-C and SIGTERM until a step has been saved. `received` is the signal's number, or 0."""
+
+    received = 0
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        self.received = 0
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, self._note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _note(self, number: int, _: Any) -> None:
+        if self.received and number == signal.SIGINT:
+            raise KeyboardInterrupt  # the user insists
+        self.received = number
+
+
+def stop_for(number: int) -> BaseException:
+    """What the signal would have done, as an exception."""
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

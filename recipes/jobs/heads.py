@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import kzoo
 from kzoo import InputError
 from kzoo.data.answering import ANSWERING_SEQ_LEN
-from kzoo.data.sliding import DEFAULT_WINDOWS
+from kzoo.data.windows import DEFAULT_WINDOWS
 from kzoo.io import Examples, read_examples, read_labelled_pictures, read_questions, read_tagged
 from kzoo.tasks import Classifier, SpanAnswerer, Tagger, Task
 from kzoo.tasks.task import DEFAULT_SEQ_LEN

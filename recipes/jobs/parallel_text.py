@@ -7,7 +7,7 @@ from typing import Any
 import kzoo
 from kzoo import InputError
 from kzoo.data.mixtures import weighted_sources
-from kzoo.data.pairs import held_out_pairs, tokenize_pairs
+from kzoo.data.parallel_cache import held_out_pairs, tokenize_pairs
 from kzoo.io.text.parallel import ParallelText
 from kzoo.tokenizers import Tokenizer
 from recipes.cli.command import Options

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kzoo.data.cache import TokenCache, default_cache_dir, tokenize_corpus
+from kzoo.data.cache import TokenCache, default_cache_dir, tokenize_corpus, tokenize_stream
 from kzoo.data.mixtures import weighted_sources
-from kzoo.data.streams import tokenize_stream
 from kzoo.io import Corpus
 from kzoo.tokenizers import Tokenizer
 from recipes.cli import console

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.data.classification import encode_targets, target_encoder
-from kzoo.data.pictures import captioning
+from kzoo.data.images import captioning
 from kzoo.data.translation import scoring_batches
 from kzoo.io import Examples, Picture, Questions, Tagged
 from kzoo.tasks import Classifier, SpanAnswerer, Tagger, Task

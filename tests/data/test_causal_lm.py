@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kzoo
-from kzoo.data.streams import tokenize_stream
+from kzoo.data.cache import tokenize_stream
 from kzoo.io import Corpus
 from kzoo.tokenizers import ByteLevelBPE, Characters
 from tests import toys

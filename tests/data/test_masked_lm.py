@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import kzoo
 from kzoo.data import masked_lm
-from kzoo.data.rows import packed_rows
+from kzoo.data.masked_lm import packed_rows
 from tests import toys
 
 PAD, UNK, CLS, SEP, MASK = range(5)

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kzoo
-from kzoo.data.buckets import choose_buckets
-from kzoo.data.pairs import held_out_pairs, tokenize_pairs
+from kzoo.data.parallel_cache import held_out_pairs, tokenize_pairs
+from kzoo.data.translation import choose_buckets
 from kzoo.io import ParallelText
 from kzoo.tokenizers import Characters
 

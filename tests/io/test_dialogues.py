@@ -3,7 +3,7 @@ import json
 import pytest
 
 import kzoo
-from kzoo.data.pairs import held_out_pairs
+from kzoo.data.parallel_cache import held_out_pairs
 from kzoo.io import ParallelText, ReadOptions, read_inputs
 
 TALKS = [["Hi.", "Hello!", "Tea?", "Yes, please."], ["Bye.", "So long."]]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from seqeval import metrics as seqeval
 
 import kzoo
-from kzoo.data.sliding import slide
+from kzoo.data.windows import slide
 from kzoo.io import Questions, Tagged
 from kzoo.io.text.squad import Question
 from kzoo.io.text.tags import meanings, spans_of

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from kzoo.errors import InputError
 from kzoo.io import Corpus
-from kzoo.tokenizers import WordPiece, bert_words, word_counts
+from kzoo.tokenizers import WordPiece, learning, wordpiece
 from kzoo.tokenizers.learning import learn_pieces
 
 TEXTS = random.__doc__.splitlines() + subprocess.__doc__.splitlines()
@@ -101,12 +101,12 @@ def test_files_and_another_process_give_the_same_vocabulary(tmp_path):
 
 
 def count(texts, lowercase, max_characters):
-    counts = word_counts.count_words(texts, lambda block: bert_words.count_block(block, lowercase), max_characters)
+    counts = learning.count_words(texts, lambda block: wordpiece.count_block(block, lowercase), max_characters)
     return {word.decode(): number for word, number in counts.items()}
 
 
 def test_words_are_counted_as_bert_splits_them(monkeypatch):
-    monkeypatch.setattr(word_counts, "_BLOCK_CHARACTERS", 50)
+    monkeypatch.setattr(learning, "_BLOCK_CHARACTERS", 50)
     texts = [*TEXTS, "\n".join(TEXTS)]  # ASCII, in texts both shorter and longer than a block
     expected = Counter(re.findall(r"[a-z0-9]+|\S", " ".join(texts).lower()))
     assert count(texts, True, 10_000) == expected
@@ -117,7 +117,7 @@ def test_words_are_counted_as_bert_splits_them(monkeypatch):
 
 
 def test_bounded_counts_keep_frequent_words_even_if_they_come_late(monkeypatch):
-    monkeypatch.setattr(word_counts, "_BLOCK_CHARACTERS", 200)
+    monkeypatch.setattr(learning, "_BLOCK_CHARACTERS", 200)
     early = [f"early{n}" for n in range(20)] * 8
     late = [f"late rare{n} " + "rare".join(f"{n}x{m} " for m in range(25)) for n in range(100)]
     counts = count(["the"] * 500 + early + late + ["the"], True, max_characters=100)

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import kzoo
-from kzoo.data import cache, in_order
+from kzoo.data import cache, chunks
 from tests import toys
 
 TEXT = " ".join(toys.documents(4)) + "\n"
@@ -35,7 +35,7 @@ def scored(batches):
 @pytest.mark.parametrize("shard", [2**18, 40])
 def test_rows_read_on_and_predict_each_token_once_from_any_step(shard, book, tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "SHARD_TOKENS", shard)
-    monkeypatch.setattr(in_order, "WINDOW_SHARDS", 4)
+    monkeypatch.setattr(chunks, "WINDOW_SHARDS", 4)
     tokenizer = toys.generator("lstm-lm").tokenizer
     data = kzoo.data.causal_lm(book, tokenizer, cache_dir=tmp_path, **SHAPE)
     stretches = scored(data.one_pass())

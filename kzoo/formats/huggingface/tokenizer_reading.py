@@ -10,9 +10,9 @@ from kzoo.formats.huggingface.family import Settings, require, unsupported
 from kzoo.formats.huggingface.older_tokenizers import describe_older_files
 from kzoo.formats.huggingface.repository import Repository
 from kzoo.tokenizers import ByteLevelBPE, Characters, MarianPieces, Tokenizer, Unigram, WordPiece
-from kzoo.tokenizers.bert_words import MAX_WORD_CHARACTERS, SPECIAL_TOKENS
 from kzoo.tokenizers.byte_level_bpe import END
-from kzoo.tokenizers.conventions import AddedToken, Conventions
+from kzoo.tokenizers.vocabulary import AddedToken, Conventions
+from kzoo.tokenizers.wordpiece import MAX_WORD_CHARACTERS, SPECIAL_TOKENS
 
 log = logging.getLogger("kzoo")
 

@@ -6,8 +6,8 @@ from typing import Any
 from kzoo.errors import InputError
 from kzoo.formats.huggingface.tokenizer_reading import DESCRIPTION, THEIR_ROLES, TOKENIZER_CONFIG
 from kzoo.tokenizers import ByteLevelBPE, Characters, MarianPieces, Tokenizer, Unigram, WordPiece
-from kzoo.tokenizers.bert_words import MAX_WORD_CHARACTERS
-from kzoo.tokenizers.conventions import AddedToken
+from kzoo.tokenizers.vocabulary import AddedToken
+from kzoo.tokenizers.wordpiece import MAX_WORD_CHARACTERS
 
 
 def write_tokenizer(tokenizer: Tokenizer, layout: str, uses_segments: bool, max_length: int) -> dict[str, Any]:

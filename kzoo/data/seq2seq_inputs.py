@@ -1,4 +1,4 @@
-"""Turns the ids of sources and targets into an encoder-decoder's rows. Training and inference share this."""
+"""An encoder-decoder's inputs from the ids of sources and targets. Training and inference share this."""
 
 from typing import Any
 

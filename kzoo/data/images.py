@@ -8,11 +8,10 @@ from typing import Any, Literal
 import numpy as np
 import tensorflow as tf
 
-from kzoo.data.batching import by_length
+from kzoo.data.batching import by_length, no_autograph
 from kzoo.data.classification import targets_and_weights
 from kzoo.data.dataset import Dataset, Metadata
-from kzoo.data.pair_rows import decoder_inputs, with_end, with_start
-from kzoo.data.seeking import no_autograph
+from kzoo.data.seq2seq_inputs import decoder_inputs, with_end, with_start
 from kzoo.errors import InputError, require_positive
 from kzoo.io import Examples, Picture, ReadOptions, Source, read_captions, read_labelled_pictures
 from kzoo.tokenizers import Tokenizer
