@@ -1,4 +1,4 @@
-"""Starts several workers on this machine, each with its share of the cores and GPUs.
+"""Starts several workers on this machine, and divides the cores and GPUs among them.
 
   python -m recipes.launch --workers=2 -- bert_pretrain --train=corpus.txt --output_dir=runs/bert
   python -m recipes.launch --workers=2 -- train.py
@@ -27,7 +27,7 @@ def main(argv: Sequence[str]) -> int:
     own, program = split_at_dashes(argv)
     options = command.parse("launch", __doc__, [flags.whole("workers", "How many processes.", 2)], own)
     if not program:
-        return console.fail("Name what to run: python -m recipes.launch -- bert_pretrain ...", command.INPUT_FAULT)
+        return console.fail("Name what to run: python -m recipes.launch -- bert_pretrain ...", command.INPUT_ERROR)
     if not program[0].endswith(".py"):
         program[:1] = ["-m", f"recipes.{program[0].removeprefix('recipes.')}"]
     addresses = free_addresses(options.workers)

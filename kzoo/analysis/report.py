@@ -55,7 +55,8 @@ class Report:
         for stack, found in self.attribution.items():
             arrays |= {f"{stack}.attribution": found.shares, f"{stack}.attribution_errors": found.errors}
         arrays |= {name: view.weights for name, view in self.views.items()}
-        arrays |= {"sentence_ids": getattr(self.views.get("sentence_weights"), "sentences", None)}
+        if "sentence_weights" in self.views:
+            arrays["sentence_ids"] = self.views["sentence_weights"].sentences
         arrays |= {"alignment": self.alignment, "influence": self.influence and self.influence.scores}
         arrays |= {f"survey.{name}": x for name, x in self.survey.arrays().items()} if self.survey else {}
         return {name: np.asarray(value) for name, value in arrays.items() if value is not None}

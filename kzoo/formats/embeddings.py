@@ -12,6 +12,7 @@ from kzoo.formats.huggingface.repository import is_hub_name
 from kzoo.formats.loading import load, open_model
 from kzoo.io import ReadOptions, read_vectors
 from kzoo.io.options import DEFAULT_OPTIONS
+from kzoo.models.recurrent.backbone import RecurrentConfig
 from kzoo.tasks import Task
 from kzoo.training.weights import assign
 
@@ -52,7 +53,7 @@ def width_of(source: str, options: ReadOptions) -> int:
     if not _is_model(source):
         return len(next(read_vectors(source, options))[1])
     config = open_model(source).config
-    return getattr(config, "embedding_width", config.width)
+    return config.embedding_width if isinstance(config, RecurrentConfig) else config.width
 
 
 def _is_model(source: str) -> bool:

@@ -54,7 +54,7 @@ def to_keras_hub(model: Task | Backbone) -> Any:
     """A BERT's `Classifier` or `MaskedLM`, or a GPT-2's `CausalLM`, as KerasHub's task with its preprocessor; or
     either backbone as KerasHub's."""
     models = _keras_hub().models
-    backbone: Any = getattr(model, "backbone", model)
+    backbone: Any = model.backbone if isinstance(model, Task) else model
     if type(backbone) not in _EPSILONS or not isinstance(model, Backbone | Classifier | MaskedLM | CausalLM):
         raise InputError(
             "KerasHub takes a Bert or a Gpt2, alone or in a Classifier, MaskedLM or CausalLM, not a "
@@ -65,12 +65,14 @@ def to_keras_hub(model: Task | Backbone) -> Any:
         f"norm_epsilon={config.norm_epsilon}": config.norm_epsilon != _EPSILONS[type(backbone)],
         f"activation={config.activation}": not config.activation.startswith("gelu"),
         "removed_heads": bool(config.removed_heads),
-        "windows": getattr(model, "windows", 1) > 1,
-        "pooling=attention": getattr(model, "pooler", None) is not None,
-        "target_mean and target_std": (getattr(model, "target_mean", 0) or 0, getattr(model, "target_std", 1) or 1)
-        != (0, 1),
         "gelu_head=false": isinstance(model, MaskedLM) and config.activation != "gelu" and not config.gelu_head,
     }
+    if isinstance(model, Classifier):
+        unmet |= {
+            "windows": model.windows > 1,
+            "pooling=attention": model.pooler is not None,
+            "target_mean and target_std": (model.target_mean or 0, model.target_std or 1) != (0, 1),
+        }
     if names := [name for name, is_unmet in unmet.items() if is_unmet]:
         raise InputError(f"KerasHub has no counterpart of {', '.join(names)}.")
 
@@ -99,7 +101,7 @@ def from_keras_hub(theirs: Any, /, labels: list[str] | None = None) -> Any:
     """A KerasHub BERT or GPT-2, as kzoo's backbone or task.
 
     A classifier's `labels` are its class numbers unless you name them."""
-    models, their_backbone = _keras_hub().models, getattr(theirs, "backbone", theirs)
+    models = _keras_hub().models
     kinds = (
         models.BertBackbone,
         models.GPT2Backbone,
@@ -109,6 +111,8 @@ def from_keras_hub(theirs: Any, /, labels: list[str] | None = None) -> Any:
     )
     if not isinstance(theirs, kinds):
         raise InputError(f"kzoo takes {', '.join(kind.__name__ for kind in kinds)}, not {type(theirs).__name__}.")
+    is_task = isinstance(theirs, models.Task)
+    their_backbone, preprocessor = (theirs.backbone, theirs.preprocessor) if is_task else (theirs, None)
     settings = {ours: getattr(their_backbone, name) for ours, name in _SETTINGS.items()}
     is_exact = their_backbone.transformer_layers[0]._feedforward_intermediate_dense.activation is keras.activations.gelu
     settings |= {
@@ -116,7 +120,6 @@ def from_keras_hub(theirs: Any, /, labels: list[str] | None = None) -> Any:
         "attention_dropout": settings["dropout"],
         "published": True,
     }
-    preprocessor = getattr(theirs, "preprocessor", None)
     tokenizer = preprocessor and _our_tokenizer(preprocessor.tokenizer)
     own: dict[str, Any] = {"seq_len": preprocessor and min(preprocessor.sequence_length, settings["max_length"])}
     with blank_weights():
@@ -180,10 +183,8 @@ def _their_tokenizer(models: Any, tokenizer: Tokenizer, is_bert: bool) -> Any:
 
 
 def _our_tokenizer(theirs: Any) -> Tokenizer:
-    tokens = (
-        [theirs.id_to_token(id) for id in range(theirs.vocabulary_size())] if hasattr(theirs, "lowercase") else None
-    )
-    if tokens:
+    if isinstance(theirs, _keras_hub().tokenizers.WordPieceTokenizer):
+        tokens = [theirs.id_to_token(id) for id in range(theirs.vocabulary_size())]
         return WordPiece(
             tokens, theirs.lowercase, None if theirs.strip_accents == theirs.lowercase else theirs.strip_accents
         )
@@ -193,12 +194,12 @@ def _our_tokenizer(theirs: Any) -> Tokenizer:
 
 
 def _checked(ours: Any, theirs: Any) -> tuple[Any, Any]:
-    config = getattr(ours, "backbone", ours).config
+    config = (ours.backbone if isinstance(ours, Task) else ours).config
     ids = np.random.default_rng(0).integers(config.vocab_size, size=(1, min(8, config.max_length)), dtype="int32")
     inputs = {"token_ids": ids, "padding_mask": np.ones_like(ids), "segment_ids": 0 * ids, "mask_positions": ids % 2}
     inputs = {name: value for name, value in inputs.items() if name in theirs.input}
     outputs = [x["sequence_output"] if isinstance(x, dict) else x for x in (ours(inputs), theirs(inputs))]
-    if getattr(theirs, "activation", None):
+    if isinstance(ours, Classifier) and theirs.activation:
         outputs[0] = theirs.activation(outputs[0])
     tolerance = 1e-3 if theirs.compute_dtype == ours.compute_dtype == "float32" else 0.5
     if not np.allclose(outputs[0], keras.ops.cast(outputs[1], "float32"), atol=tolerance):

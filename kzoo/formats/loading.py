@@ -19,8 +19,8 @@ from kzoo.tokenizers import Tokenizer
 
 
 def load(path: str | os.PathLike, *, revision: str | None = None, token: str | None = None, **overrides: Any) -> Task:
-    """Opens a model folder, an unfinished run at its newest checkpoint, or a published model by its folder or its
-    name on huggingface.co.
+    """Opens a model folder, an unfinished run at its newest checkpoint, or a Hugging Face model by its folder or
+    its name on huggingface.co.
 
     Args:
         revision: a branch, tag or commit on the hub. `"name@revision"` says the same.
@@ -33,7 +33,7 @@ def load(path: str | os.PathLike, *, revision: str | None = None, token: str | N
 
 def load_tokenizer(path: str | os.PathLike, *, revision: str | None = None, token: str | None = None) -> Tokenizer:
     """The tokenizer of whatever `load` opens. No weights are downloaded."""
-    repository = _published(os.fspath(path), revision, token)
+    repository = _repository(os.fspath(path), revision, token)
     tokenizer = reading.tokenizer_of(repository) if repository else native.read_tokenizer(os.fspath(path))
     if tokenizer is None:
         raise InputError(f"The model in {os.fspath(path)} has no tokenizer.")
@@ -41,11 +41,11 @@ def load_tokenizer(path: str | os.PathLike, *, revision: str | None = None, toke
 
 
 def open_model(path: str | os.PathLike, revision: str | None = None, token: str | None = None) -> Stored:
-    repository = _published(os.fspath(path), revision, token)
+    repository = _repository(os.fspath(path), revision, token)
     return reading.read_model(repository) if repository else native.read_model(os.fspath(path))
 
 
-def _published(path: str, revision: str | None, token: str | None) -> Repository | None:
+def _repository(path: str, revision: str | None, token: str | None) -> Repository | None:
     """None for a folder of kzoo's own."""
     if not tf.io.gfile.isdir(path):
         if tf.io.gfile.exists(path) or tf.io.gfile.exists(f"{path}.index"):

@@ -93,7 +93,7 @@ def register(base: Path) -> None:
         if not (padding := re.search(r"(?m)^[^#\n]*pad_variable_length_inputs\W*(\w+)", batching)):
             _write(folder / BATCHING, f"{batching.rstrip()}\n{_PADDING}" if batching else _BATCHING)
         elif padding[1].lower() not in ("true", "t", "1"):
-            log.warning("%s turns padding off, so token_ids of different widths will fail their batch.", BATCHING)
+            log.warning("%s turns padding off, so token_ids of different lengths will fail their batch.", BATCHING)
 
 
 def _entries(text: str) -> Any:

@@ -1,4 +1,4 @@
-"""Runs a job as a command: flags in, results to standard output, one message for a fault."""
+"""Runs a job as a command: flags in, results to standard output, one message for an error."""
 
 import contextlib
 import gc
@@ -14,7 +14,7 @@ from absl import flags
 
 from recipes.cli import console
 
-INPUT_FAULT, FAILURE, INTERRUPTED = 2, 1, 130
+INPUT_ERROR, FAILURE, INTERRUPTED = 2, 1, 130
 
 
 class Options(types.SimpleNamespace):
@@ -33,7 +33,7 @@ def parse(recipe: str, usage: str | None, definitions: Sequence[flags.Flag], arg
             raise flags.Error(f"{stray[0]!r} is not a flag. Write --name=value, with quotes around a glob")
     except flags.Error as error:
         console.fail(f"{str(error).rstrip('.?')}. See python -m recipes.{recipe} --help.")
-        raise SystemExit(INPUT_FAULT) from None
+        raise SystemExit(INPUT_ERROR) from None
     typed = [line for flag in definitions if flag.present for line in flag.serialize().splitlines()]
     return Options(recipe=recipe, typed=typed, **values.flag_values_dict())
 
@@ -65,7 +65,7 @@ def run(job: str, options: Options) -> int:
             importlib.import_module(f"recipes.jobs.{job}").run(options)
         return 0
     except kzoo.InputError as error:
-        return console.fail(str(error), INPUT_FAULT)
+        return console.fail(str(error), INPUT_ERROR)
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:  # as in `predict | head`

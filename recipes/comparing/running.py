@@ -12,7 +12,7 @@ from typing import Any
 from kzoo import InputError
 from kzoo.io.storage.manifest import Manifest
 from kzoo.io.storage.writing import json_bytes
-from recipes.cli.command import INPUT_FAULT
+from recipes.cli.command import INPUT_ERROR
 from recipes.comparing.plan import Plan, Setting
 from recipes.runs import files
 
@@ -112,8 +112,8 @@ class Run:
         self.process, process.returncode = None, os.waitstatus_to_exitcode(status)
         if process.returncode:
             said = log.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("Error: ")
-            if process.returncode != INPUT_FAULT and "diverged" in said and arguments[0] != "evaluate":
+            if process.returncode != INPUT_ERROR and "diverged" in said and arguments[0] != "evaluate":
                 raise FloatingPointError(said)
-            kind = InputError if process.returncode == INPUT_FAULT else ChildProcessError
+            kind = InputError if process.returncode == INPUT_ERROR else ChildProcessError
             raise kind(f"{self.setting.name}, seed {self.seed}: {said or 'it was killed.'} Its log is {log}")
         return output, usage.ru_maxrss / _MIB

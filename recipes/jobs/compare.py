@@ -74,7 +74,7 @@ def _finish_all(runs: list[Run], parallel: int, metric: str) -> None:
     stopping = threading.Event()
 
     def finish(number: int, run: Run) -> None:
-        share = free.get()
+        own_cores = free.get()
         try:
             if not stopping.is_set() and not run.is_done():
                 log.info(
@@ -85,13 +85,13 @@ def _finish_all(runs: list[Run], parallel: int, metric: str) -> None:
                     run.seed,
                     run.path,
                 )
-                run.finish(share)
+                run.finish(own_cores)
             _require_metric(run, metric)
         except Exception:
             stopping.set()
             raise
         finally:
-            free.put(share)
+            free.put(own_cores)
 
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     with concurrent.futures.ThreadPoolExecutor(parallel) as pool:

@@ -12,6 +12,7 @@ from kzoo.analysis.reading import require_heads
 from kzoo.analysis.report import require_replaceable
 from kzoo.io import read_parses
 from kzoo.io.text.dialogues import last_turns
+from kzoo.tasks import Seq2Seq
 from recipes.cli.command import Options
 from recipes.jobs.rows import input_rows
 from recipes.runs import files, setup
@@ -33,7 +34,7 @@ def run(options: Options) -> None:
         require_heads(model, "A study of a corpus (--data, --parses)")
     rows = _read(model, options) if options.data else [(" ".join(parse.words), None) for parse in parses]
     text, pair = (options.text, options.pair) if options.text is not None else rows[0]
-    text = last_turns(text, model.turns) if getattr(model, "turns", None) else text
+    text = last_turns(text, model.turns) if isinstance(model, Seq2Seq) and model.turns else text
     settings = {name: getattr(options, name) for name in ("max_tokens", "probes", "label", "seed")}
     log.info("Explaining the text")
     report = analysis.explain(model, text, pair, steps=options.gradient_steps, **settings)

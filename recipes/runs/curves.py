@@ -1,4 +1,4 @@
-"""A run's pictures."""
+"""Draws the plots of a run, a pruning and a comparison."""
 
 import io
 import statistics
@@ -93,6 +93,6 @@ def draw_comparison(
 
 
 def _png(figure: Figure) -> bytes:
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png")
-    return picture.getvalue()
+    image = io.BytesIO()
+    figure.savefig(image, format="png")
+    return image.getvalue()

@@ -61,8 +61,8 @@ class RunLog(keras.callbacks.Callback):
         validation = {name: value for name, value in logs.items() if name.startswith("val_")}
         if run.step % _STEPS_PER_ROW and not validation:
             return
-        rate = float(self.model.optimizer.learning_rate.numpy()) * self._factor
-        row = {"step": run.step, **means(self._pending), "learning_rate": rate, **validation}
+        learning_rate = float(self.model.optimizer.learning_rate.numpy()) * self._factor
+        row = {"step": run.step, **means(self._pending), "learning_rate": learning_rate, **validation}
         self._pending = {}
         if not np.isfinite(list(row.values())).all():
             return  # JSON has no NaN, and the run is about to stop

@@ -17,6 +17,7 @@ from kzoo.decoding import Options as DecodingOptions
 from kzoo.io import ReadOptions
 from kzoo.io.storage.writing import is_local
 from kzoo.models import BackboneConfig
+from kzoo.tasks.generator import Generator
 from kzoo.training.cluster import is_chief
 from recipes.cli.command import Options
 
@@ -91,8 +92,8 @@ def decoding_options(options: Options, model: Any) -> dict[str, Any]:
     """The decoding flags that were given."""
     names = [field.name for field in dataclasses.fields(DecodingOptions)]
     given = {name: value for name in names if (value := getattr(options, name, None)) is not None}
-    if given and not hasattr(model, "generate"):
-        raise InputError(f"--{next(iter(given))} is for a model that writes text, not a {type(model).__name__}.")
+    if given and not isinstance(model, Generator):
+        raise InputError(f"--{next(iter(given))} is for a generative model, not a {type(model).__name__}.")
     return given
 
 
@@ -145,14 +146,14 @@ def strategy_for(options: Options) -> tf.distribute.Strategy:
 
 
 def batch_size(options: Options, seq_len: int, strategy: tf.distribute.Strategy, default: int = 32) -> int:
-    rows = options.batch_size or (max(1, options.batch_tokens // seq_len) if options.batch_tokens else default)
-    if rows % (strategy.num_replicas_in_sync * options.accumulate):
+    size = options.batch_size or (max(1, options.batch_tokens // seq_len) if options.batch_tokens else default)
+    if size % (strategy.num_replicas_in_sync * options.accumulate):
         raise InputError(
-            f"--batch_size={rows} is global, and must divide by the {strategy.num_replicas_in_sync} replicas "
+            f"--batch_size={size} is global, and must divide by the {strategy.num_replicas_in_sync} replicas "
             f"times --accumulate={options.accumulate}."
         )
-    return rows
+    return size
 
 
 def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, default=lambda picture: picture.digest).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(value, default=lambda image: image.digest).encode()).hexdigest()

@@ -50,9 +50,10 @@ def compile_task(model: Task, options: Options, seed: int, **kwargs: Any) -> Non
     )
     if options.precision != "auto":  # `compile` tells only what it chose itself
         log.info("Precision: %s", options.precision)
-    name = type(getattr(model.optimizer, "inner_optimizer", model.optimizer)).__name__
-    rate = float(model.optimizer.learning_rate.numpy())
-    log.info("Model: %s parameters. Optimizer: %s at %.2g, %s", f"{model.count_params():,}", name, rate, schedule.shape)
+    optimizer, parameters = model.optimizer, f"{model.count_params():,}"
+    inner = optimizer.inner_optimizer if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) else optimizer
+    name, learning_rate = type(inner).__name__, float(optimizer.learning_rate.numpy())
+    log.info("Model: %s parameters. Optimizer: %s at %.2g, %s", parameters, name, learning_rate, schedule.shape)
 
 
 def fit(
@@ -106,13 +107,13 @@ def _model_card(model: Task, options: Options, report: str) -> str:
 
     command = " \\\n  ".join([f"python -m recipes.{options.recipe}", *map(shlex.quote, options.typed)])
     config = model.backbone.config
-    rows, example = f"rows of {model.seq_len} tokens", "Some text."
+    inputs, example = f"sequences of {model.seq_len} tokens", "Some text."
     if config.reads != "text":
-        rows, example = f"{config.reads} of {' x '.join(map(str, config.size))}", f"path/to/{config.reads[:-1]}"
+        inputs, example = f"{config.reads} of {' x '.join(map(str, config.size))}", f"path/to/{config.reads[:-1]}"
     return (
         f"# A {type(model).__name__} trained with kzoo {kzoo.__version__}\n\n"
-        f"`{model.backbone.architecture}` with {config.layers} layers of width {config.width}, "
-        f"{model.count_params():,} parameters, and {rows}.\n\n"
+        f"`{model.backbone.architecture}` with {config.layers} layers of hidden size {config.width}, "
+        f"{model.count_params():,} parameters, and {inputs}.\n\n"
         f"## Training\n\n{block(command)}\n\n## Results on validation data\n\n{block(report)}\n\n"
         f'## Use\n\n    import kzoo\n\n    kzoo.load("path/to/this/folder").infer(["{example}"])\n\n'
         "## Limits\n\nThe model reflects its training data, biases included, and that data's licence may bind it.\n"

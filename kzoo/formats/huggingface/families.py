@@ -3,7 +3,7 @@
 from kzoo.errors import InputError
 from kzoo.formats.huggingface import encoders, generators, vision
 from kzoo.formats.huggingface.family import Family
-from kzoo.models.backbone import BackboneConfig
+from kzoo.models import BackboneConfig, T5Config
 
 _FAMILIES = *encoders.FAMILIES, *generators.FAMILIES, vision.VIT
 
@@ -16,6 +16,6 @@ def family_named(model_type: str) -> Family:
 
 
 def family_of(config: BackboneConfig) -> Family | None:
-    if getattr(config, "gated", False):
+    if isinstance(config, T5Config) and config.gated:
         return generators.GATED_T5
     return next((family for family in _FAMILIES if family.config_class is type(config)), None)

@@ -1,4 +1,4 @@
-"""The families of models that write."""
+"""The families of generative models."""
 
 import dataclasses
 from typing import Any

@@ -3,6 +3,9 @@
 import json
 from typing import Any
 
+from kzoo.tasks import Seq2Seq
+from kzoo.tasks.generator import Generator
+
 MARK = "<!-- exported by kzoo -->"
 
 # For each kind of task, the hub's name for it and the class that opens it.
@@ -25,11 +28,11 @@ def model_card(model: Any, config: dict[str, Any], about: str) -> str:
             if model.kind == "classifier"
             else ("image-feature-extraction", opener)
         )
-    text = json.dumps(getattr(model, "source_prefix", "") + "Some text.")
+    text = json.dumps((model.source_prefix if isinstance(model, Seq2Seq) else "") + "Some text.")
     inputs = '"Which text?", "Some text."' if model.kind == "span_answerer" else text
     run = (
         "tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True)"
-        if hasattr(model, "generate")
+        if isinstance(model, Generator)
         else "model(**inputs)"
     )
     code = [
@@ -43,7 +46,7 @@ def model_card(model: Any, config: dict[str, Any], about: str) -> str:
     sections = [
         f"---\nlibrary_name: transformers\npipeline_tag: {tag}\ntags: [kzoo]\n---\n{MARK}",
         f"# A {config['architectures'][0]} from kzoo",
-        f"{backbone.layers} layers of width {backbone.width}, and {model.count_params():,} parameters.",
+        f"{backbone.layers} layers of hidden size {backbone.width}, and {model.count_params():,} parameters.",
         "## Use",
         "\n".join(f"    {line}".rstrip() for line in (code if model.tokenizer else code[:3])),
         about.strip(),

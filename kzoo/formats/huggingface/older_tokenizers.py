@@ -1,4 +1,4 @@
-"""Tokenizers that were published without a tokenizer.json."""
+"""Hugging Face tokenizers that have no tokenizer.json."""
 
 import base64
 import logging

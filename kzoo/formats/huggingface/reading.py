@@ -18,7 +18,8 @@ from kzoo.formats.huggingface.weights import plain_names, read_weights
 from kzoo.formats.stored import Stored
 from kzoo.io.storage.arrays import StoredArray
 from kzoo.io.storage.folder import CONFIG
-from kzoo.tokenizers import Tokenizer
+from kzoo.models import LlamaConfig, T5Config
+from kzoo.tokenizers import Tokenizer, WordPiece
 
 Arrays = dict[str, StoredArray]
 
@@ -37,12 +38,13 @@ def read_model(repository: Repository) -> Stored:
             else _named_kind(family, theirs)
         )
         tokenizer = read_tokenizer(repository, theirs) if config.vocab_size else None
+        lowers_case = isinstance(tokenizer, WordPiece) and tokenizer.lowercase
         limit = repository.json(TOKENIZER_CONFIG).get("model_max_length") or config.max_length
         task: dict[str, Any] = {"seq_len": int(min(limit, config.max_length))}
         generation = (repository.json("generation_config.json") if _GENERATIVE & family.heads.keys() else {}) or theirs
         if kind == "embedder":
-            task |= read_embedder(repository, getattr(tokenizer, "lowercase", False))
-    is_tied = getattr(config, "tied_embeddings", True)
+            task |= read_embedder(repository, lowers_case)
+    is_tied = config.tied_embeddings if isinstance(config, LlamaConfig | T5Config) else True
     arrays = plain_names(family, open_weights(repository), is_tied, repository.name)
     if not is_tied and theirs.get("tie_word_embeddings") and "shared.weight" in arrays:
         arrays.setdefault("lm_head.weight", arrays["shared.weight"])  # a T5 that is tied, but not scaled
@@ -50,7 +52,7 @@ def read_model(repository: Repository) -> Stored:
         arrays["decoder.bias"] = StoredArray.zeros(config.vocab_size)
     with _errors_of(repository):
         if kind is None and (kind := _kind_by_weights(family, arrays)) == "embedder":
-            task |= read_embedder(repository, getattr(tokenizer, "lowercase", False))
+            task |= read_embedder(repository, lowers_case)
         if kind in _GENERATIVE:
             task["decoding"] = read_decoding(generation, tokenizer, kind == "seq2seq", repository.name)
             if (

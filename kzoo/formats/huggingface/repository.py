@@ -144,7 +144,7 @@ def _in_cache(name: str, snapshot: str) -> Repository:
 
 
 def is_hub_name(path: str) -> bool:
-    """`runs/missing` is a slip of the hand where `runs` exists, and is not sent to the hub."""
+    """`runs/missing` is a typo where `runs` exists, and is not sent to the hub."""
     match = _NAME.fullmatch(path)
     return match is not None and not (match["owner"] and os.path.isdir(match["owner"]))
 
@@ -176,7 +176,7 @@ def _refusal(name: str, revision: str | None, error: Exception) -> InputError:
     from huggingface_hub import errors
 
     access = "set HF_TOKEN, or run `hf auth login`"
-    status = getattr(getattr(error, "response", None), "status_code", None)
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     if isinstance(error, errors.GatedRepoError):
         return InputError(f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then {access}.")
     if isinstance(error, errors.RevisionNotFoundError):

@@ -1,4 +1,4 @@
-"""A published tokenizer as one of kzoo's. Whatever would change an id is either implemented or refused by name."""
+"""Reads a Hugging Face tokenizer. Whatever would change an id is either implemented or refused by name."""
 
 import base64
 import dataclasses

@@ -36,7 +36,9 @@ def write_tokenizer(tokenizer: Tokenizer, layout: str, uses_segments: bool, max_
     # The class that takes the file as it is. The others build their own pipeline around its vocabulary.
     settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     settings["model_input_names"] = ["input_ids", *["token_type_ids"] * uses_segments, "attention_mask"]
-    settings |= {"add_prefix_space": True} if getattr(tokenizer, "space_after_added", None) else {}
+    settings |= (
+        {"add_prefix_space": True} if isinstance(tokenizer, ByteLevelBPE) and tokenizer.space_after_added else {}
+    )
     settings |= {"do_lower_case": tokenizer.lowercase} if isinstance(tokenizer, WordPiece) else {}
     return {DESCRIPTION: description, TOKENIZER_CONFIG: settings}
 

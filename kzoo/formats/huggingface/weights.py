@@ -42,7 +42,7 @@ def plain_names(
 def read_weights(
     family: Family, kind: str, theirs: Mapping[str, StoredArray], shapes: Shapes, source: str
 ) -> dict[str, Any]:
-    """kzoo's arrays for the weights of these `shapes`. A fault is reported under Transformers' names."""
+    """kzoo's arrays for the weights of these `shapes`. An error is reported under Transformers' names."""
     places = {name: _place(family, name, kind) for name in shapes}
     ours = {name: _stand_in(name, shapes[name], kind) for name, place in places.items() if place.name not in theirs}
     ours = {name: array for name, array in ours.items() if array is not None}

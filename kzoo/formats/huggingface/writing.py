@@ -22,7 +22,8 @@ from kzoo.formats.huggingface.weights import write_weights
 from kzoo.io.storage.folder import CONFIG, WEIGHTS
 from kzoo.io.storage.manifest import Manifest, refuse_to_replace
 from kzoo.io.storage.writing import PARTIAL, is_leftover, is_local, list_tree, staged_folder, starts_like
-from kzoo.tasks import Task
+from kzoo.tasks import MaskedLM, Task
+from kzoo.tasks.generator import Generator
 from kzoo.tokenizers import MarianPieces, Unigram
 from kzoo.training.cluster import is_chief
 from kzoo.training.weights import get_arrays, named_weights
@@ -57,7 +58,7 @@ def to_huggingface(model: Task, path: str | os.PathLike, *, overwrite: bool = Fa
         length = model.backbone.config.max_length if model.kind == "masked_lm" else model.seq_len
         uses_segments = config["model_type"] == "bert" and config["type_vocab_size"] > 1
         files |= write_tokenizer(model.tokenizer, layout_of(config["model_type"]), uses_segments, length)
-    if hasattr(model, "decoding"):
+    if isinstance(model, Generator):
         ids = {name: value for name, value in config.items() if name.endswith("_token_id") and value is not None}
         files["generation_config.json"] = ids | write_generation(model.decoding, model.tokenizer)
     if model.kind == "embedder" and model.backbone.config.reads == "text":
@@ -95,7 +96,7 @@ def _family(model: Any) -> Family:
 def _config(model: Any, family: Family) -> dict[str, Any]:
     tokenizer, name = model.tokenizer, family.heads[model.kind].class_name
     is_xlm = isinstance(tokenizer, Unigram) and "xlm-roberta" in family.model_types
-    name = "BertForPreTraining" if getattr(model, "next_sentence", False) else "XLM" * is_xlm + name
+    name = "BertForPreTraining" if isinstance(model, MaskedLM) and model.next_sentence else "XLM" * is_xlm + name
     config: dict[str, Any] = {"architectures": [name], "model_type": family.model_types[is_xlm], "dtype": "float32"}
     config |= family.write_config(model.backbone.config)
     roles = {"pad": "pad", "bos": "start", "eos": "end"} if model.backbone.config.vocab_size else {}
