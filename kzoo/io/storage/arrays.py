@@ -79,13 +79,11 @@ def require_finite_store(store: Any, layer: Any) -> None:
 
 def non_finite(array: np.ndarray, name: str) -> str | None:
     """What the weight of this name holds that no model can compute with, if anything."""
-    if not array.size or array.dtype.kind in "biuOSU":
+    if array.dtype.kind in "OSU" or np.isfinite(array).all():
         return None
-    with np.errstate(invalid="ignore"):
-        least, most = float(array.min()), float(array.max())  # These pass NaN on, and need no memory.
-    if np.isnan(most):
+    if np.isnan(array).any():
         return "NaN"
-    return "an infinity" if np.isinf(most) or (np.isinf(least) and not _OUTPUT_BIAS.search(name)) else None
+    return None if _OUTPUT_BIAS.search(name) and array.max() < np.inf else "an infinity"
 
 
 def require_finite(array: np.ndarray, name: str, source: str) -> np.ndarray:
