@@ -8,10 +8,11 @@ import pytest
 
 from tests.processes import ROOT
 
-BASE = {"errors", "io", "mode"}
+BASE = {"choices", "errors", "io", "mode"}
 LEVEL_0 = {"layers", "tokenizers", "decoding", "training"}
 LEVEL_1 = {"models", "data"}
 ALLOWED = {
+    "choices": set(),
     "errors": set(),
     "mode": set(),
     "io": {"errors"},

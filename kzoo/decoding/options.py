@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+from kzoo.choices import STOPPING
 from kzoo.errors import InputError
 
 Tensor = Any
@@ -28,7 +29,6 @@ _RANGES = {
     "min_new_tokens": (True, 0, 2**20),
     "length_offset": (False, 0, 1000),
 }
-STOPPING = ("exact", "likely", "first")
 # These shape the graph. A new value of any other option is no new trace.
 STRUCTURAL = ("beams", "n_best", "no_repeat_ngram", "stopping", "force_start", "force_end", "banned_ids")
 

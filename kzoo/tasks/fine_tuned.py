@@ -5,13 +5,12 @@ from typing import Any
 
 import keras
 
+from kzoo.choices import OPTIMIZER_CHOICES
 from kzoo.errors import InputError
 from kzoo.models import Encoder
 from kzoo.tasks.task import Task
 from kzoo.training import Schedule
 from kzoo.training.optimizers import make_optimizer
-
-_RATE_RATIOS = {"muon": 2.0, "adamw": 1.0, "bert_adam": 0.5, "radam": 1.0, "lamb": 10.0}
 
 
 class FineTuned(Task):
@@ -34,7 +33,7 @@ class FineTuned(Task):
 
     def default_optimizer(self, name: str | None = None) -> keras.optimizers.Optimizer:
         name = name or self.backbone.finetuning_optimizer()
-        return make_optimizer(name, self.backbone.finetuning_rate() * _RATE_RATIOS[name])
+        return make_optimizer(name, self.backbone.finetuning_rate() * OPTIMIZER_CHOICES[name].finetuning_factor)
 
     def default_schedule(self) -> Schedule:
         return Schedule("linear", warmup=0.1)

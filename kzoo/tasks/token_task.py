@@ -4,12 +4,11 @@ from typing import Any, ClassVar
 
 import keras
 
+from kzoo.choices import OPTIMIZER_CHOICES
 from kzoo.tasks.task import Task
 from kzoo.training import Schedule
 from kzoo.training.optimizers import make_optimizer
 
-# Each optimizer's rate as a share of Muon's. BERT stalls at the unigram loss if Adam's is much higher.
-_RATE_RATIOS = {"muon": 1.0, "adamw": 0.15, "bert_adam": 0.1, "radam": 0.15, "lamb": 2.0}
 _CONTINUING, _PUBLISHED = 0.2, 0.5
 
 
@@ -30,7 +29,7 @@ class TokenTask(Task):
         is_published = self.backbone.config.published
         name = name or ("adamw" if is_published else "muon")
         factor = _PUBLISHED if is_published else _CONTINUING if self.backbone.pretrained else 1
-        rate = self.backbone.pretraining_rate() * _RATE_RATIOS[name] * factor
+        rate = self.backbone.pretraining_rate() * OPTIMIZER_CHOICES[name].pretraining_factor * factor
         return make_optimizer(name, rate, **(self._muon_settings if name == "muon" else {}))
 
     def default_schedule(self) -> Schedule:

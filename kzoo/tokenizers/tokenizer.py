@@ -40,6 +40,7 @@ class Tokenizer(keras.layers.Layer):
     end_id: int
     unknown_id: int | None = None
     mask_id: int | None = None
+    _decoder_start_id: int | None = None
     prefix_space = False  # whether a text's first word is spelled with a space before it, like the others
     copy_places = 0  # how far into a source `for_copying` numbers the words that the vocabulary lacks
     word_pattern = r"[\pL\pM]+"  # what `with_words` can make a token of
@@ -73,7 +74,7 @@ class Tokenizer(keras.layers.Layer):
     @property
     def decoder_start_id(self) -> int:
         """What a translator's decoder reads first. If that is not `start_id`, each text opens with `start_id`."""
-        return getattr(self, "_decoder_start_id", self.start_id)
+        return self.start_id if self._decoder_start_id is None else self._decoder_start_id
 
     @property
     def opens_texts(self) -> bool:

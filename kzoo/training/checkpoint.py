@@ -13,13 +13,13 @@ from typing import Any, Literal
 import keras
 import numpy as np
 
+from kzoo.choices import PRECISIONS
 from kzoo.errors import InputError
 from kzoo.io.storage import checkpoints
 from kzoo.io.storage.checkpoints import OPTIMIZER, checkpoint_path, checkpoint_steps, newest_checkpoint
 from kzoo.io.storage.folder import WEIGHTS, Folder, read_folder
 from kzoo.io.storage.writing import locked
 from kzoo.training import cluster, snapshots
-from kzoo.training.precision import PRECISIONS
 from kzoo.training.scores import rank
 from kzoo.training.weights import named_weights, set_arrays
 

@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 from keras import ops
 
+from kzoo.choices import OPTIMIZER_CHOICES
 from kzoo.errors import InputError
 
 Tensor = Any
@@ -149,7 +150,8 @@ class Muon(_Moments):
         self.momentum, self.adam_pattern, self.adam_rate_ratio = momentum, adam_pattern, adam_rate_ratio
 
     def _needs_square(self, variable: keras.Variable) -> bool:
-        return len(variable.shape) < 2 or bool(re.search(self.adam_pattern, getattr(variable, "path", variable.name)))
+        path = variable.path if isinstance(variable, keras.Variable) else variable.name
+        return len(variable.shape) < 2 or bool(re.search(self.adam_pattern, path))
 
     def update_step(self, gradient: Tensor, variable: Tensor, learning_rate: Tensor) -> None:
         index = self._get_variable_index(variable)
@@ -191,7 +193,7 @@ def _orthogonalise(x: Tensor) -> Tensor:
     return x
 
 
-OPTIMIZERS = {"adamw": AdamW, "bert_adam": BertAdam, "radam": RAdam, "lamb": Lamb, "muon": Muon}
+OPTIMIZERS = {name: globals()[choice.class_name] for name, choice in OPTIMIZER_CHOICES.items()}
 
 
 def make_optimizer(name: str, learning_rate: float, **kwargs: Any) -> keras.optimizers.Optimizer:

@@ -6,10 +6,9 @@ from pathlib import Path
 import keras
 import tensorflow as tf
 
+from kzoo.choices import PRECISIONS
 from kzoo.errors import InputError
 from kzoo.mode import ModePolicy
-
-PRECISIONS = ("auto", "float32", "mixed_bfloat16", "mixed_float16")
 
 
 def choose_precision(precision: str = "auto", layers: Iterable[keras.layers.Layer] = ()) -> tuple[str, str]:

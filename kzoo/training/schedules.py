@@ -5,9 +5,8 @@ import math
 
 import keras
 
+from kzoo.choices import SCHEDULES
 from kzoo.errors import InputError
-
-SCHEDULES = ("linear", "cosine", "inverse_sqrt", "warmup_flat_decay", "constant")
 
 
 @keras.saving.register_keras_serializable(package="kzoo")

@@ -1,7 +1,7 @@
 """A model in training, to and from the content of a checkpoint."""
 
 import logging
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import keras
 import numpy as np
@@ -16,6 +16,14 @@ log = logging.getLogger("kzoo")
 
 _CARRIED = "carried.safetensors"
 _KERAS_CALLBACK_STATE = ("best", "best_epoch", "stopped_epoch", "wait", "cooldown_counter")
+
+
+@runtime_checkable
+class _Stateful(Protocol):
+    """A callback that says what a checkpoint should save of it."""
+
+    def get_state(self) -> dict[str, Any]: ...
+    def set_state(self, state: dict[str, Any]) -> None: ...
 
 
 def take_snapshot(model: Any, callbacks: list[keras.callbacks.Callback]) -> Folder:
@@ -68,7 +76,7 @@ def restore_model(model: Any, snapshot: Folder, path: str) -> None:
 def restore_callbacks(callbacks: list[keras.callbacks.Callback], snapshot: Folder) -> None:
     for name, callback in _by_name(callbacks).items():
         if state := snapshot.config["training"]["callbacks"].get(name):
-            callback.set_state(state) if hasattr(callback, "set_state") else vars(callback).update(state)
+            callback.set_state(state) if isinstance(callback, _Stateful) else vars(callback).update(state)
         if weights := snapshot.arrays.get(f"{name}.safetensors"):
             setattr(
                 callback,
@@ -85,8 +93,9 @@ def _weights_attribute(callback: keras.callbacks.Callback) -> str:
 
 
 def _optimizer_name(model: Any) -> str:
-    inner = getattr(model.optimizer, "inner_optimizer", None)
-    return f"{type(inner).__name__} with loss scaling" if inner else type(model.optimizer).__name__
+    if isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer):
+        return f"{type(model.optimizer.inner_optimizer).__name__} with loss scaling"
+    return type(model.optimizer).__name__
 
 
 def _optimizer_variables(model: Any) -> dict[str, keras.Variable]:
@@ -99,7 +108,7 @@ def _by_name(callbacks: list[keras.callbacks.Callback]) -> dict[str, keras.callb
 
 
 def _state_of(callback: keras.callbacks.Callback) -> dict[str, Any]:
-    if hasattr(callback, "get_state"):
+    if isinstance(callback, _Stateful):
         return callback.get_state()
     values = {name: getattr(callback, name, None) for name in _KERAS_CALLBACK_STATE}
     return {

@@ -10,12 +10,11 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
+from kzoo.choices import STRATEGIES
 from kzoo.errors import InputError
 from kzoo.training.cluster import worker_count
 
 log = logging.getLogger("kzoo")
-
-STRATEGIES = ("auto", "one", "mirrored", "multi_worker", "tpu")
 
 
 def make_strategy(

@@ -1,10 +1,23 @@
 """Flags that mean the same in every recipe."""
 
+import importlib.util
 import math
+import runpy
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from absl import flags
 from absl.flags import Flag
+
+
+def _read_choices() -> dict[str, Any]:
+    """The contents of `kzoo.choices`. Importing it would import the whole package, and TensorFlow with it."""
+    package: Any = importlib.util.find_spec("kzoo")
+    return runpy.run_path(str(Path(package.origin).with_name("choices.py")))
+
+
+_CHOICES = _read_choices()
 
 
 def text(name: str, help: str, default: str | None = None) -> Flag:
@@ -27,8 +40,8 @@ def switch(name: str, help: str) -> Flag:
     return flags.BooleanFlag(name, False, help)
 
 
-def choice(name: str, choices: str, help: str, default: str | None = None) -> Flag:
-    return flags.EnumFlag(name, default, help, choices.split())
+def choice(name: str, choices: str | Iterable[str], help: str, default: str | None = None) -> Flag:
+    return flags.EnumFlag(name, default, help, choices.split() if isinstance(choices, str) else list(choices))
 
 
 class _NumberParser(flags.FloatParser):
@@ -111,7 +124,7 @@ def decoding() -> list[Flag]:
             "The penalty is a power of the length plus this: 5 is Wu's, 0 Transformers'.",
             allow_zero=True,
         ),
-        choice("stopping", "exact likely first", "When beam search ends; the later choices are sooner."),
+        choice("stopping", _CHOICES["STOPPING"], "When beam search ends; the later choices are sooner."),
         number("temperature", "Sample, at this temperature; 0 is greedy.", allow_zero=True),
         whole("top_k", "Sample among this many of the likeliest tokens."),
         number("top_p", "Sample among the likeliest tokens, up to this fraction of the probability."),
@@ -133,7 +146,7 @@ def cache() -> Flag:
 
 def precision(default: str) -> Flag:
     help = "auto takes bfloat16 where the hardware has it natively."
-    return choice("precision", "auto float32 mixed_bfloat16 mixed_float16", help, default)
+    return choice("precision", _CHOICES["PRECISIONS"], help, default)
 
 
 def new_model(presets: str, tokenizers: str) -> list[Flag]:
@@ -145,12 +158,17 @@ def new_model(presets: str, tokenizers: str) -> list[Flag]:
     ]
 
 
+def _learned(family: str) -> str:
+    default, *others, last = _CHOICES["learned_tokenizers"](family)
+    return f"{', '.join([f'{default} (the default)', *others])} or {last}"
+
+
 def new_encoder(more_presets: str = "") -> list[Flag]:
     return [
         *new_model(
             "modern-mini (the default), -tiny to -large; bert-tiny to -large; plain-mini, whose parts --set can swap; "
             f"longformer-mini and others for long texts{more_presets}",
-            "wordpiece (the default) or words, to learn one; or a model folder, a hub name or a vocab.txt to reuse.",
+            f"{_learned('encoders')}, to learn one; or a model folder, a hub name or a vocab.txt to reuse.",
         ),
         switch("cased", "Keep case and accents, in a learned vocabulary or a vocab.txt."),
     ]
@@ -160,7 +178,7 @@ def new_generator(presets: str) -> list[Flag]:
     return [
         *new_model(
             presets,
-            "bpe (the default), sentencepiece, characters or words, to learn one; or a model folder or a hub name.",
+            f"{_learned('generators')}, to learn one; or a model folder or a hub name.",
         ),
         model("What to go on from, instead of a --preset"),
     ]
@@ -182,11 +200,11 @@ def training(batches: str = "Default: 32 examples.") -> list[Flag]:
         whole(
             "seq_len", "Tokens in a sequence. By default 128, or a kzoo model's own; 384 for --task=answer.", least=5
         ),
-        choice("optimizer", "adamw bert_adam radam lamb muon", "By default, the best for the job."),
+        choice("optimizer", _CHOICES["OPTIMIZER_CHOICES"], "By default, the best for the job."),
         number("learning_rate", "The peak learning rate. By default, one tuned for the model and the optimizer."),
         choice(
             "schedule",
-            "linear cosine inverse_sqrt warmup_flat_decay constant",
+            _CHOICES["SCHEDULES"],
             "The learning rate's course after warm-up.",
         ),
         number("warmup", "The warm-up: a fraction of the run if below 1, else steps.", allow_zero=True),
@@ -198,7 +216,7 @@ def training(batches: str = "Default: 32 examples.") -> list[Flag]:
         switch("recompute", "Compute activations twice instead of keeping them, to save memory."),
         switch("profile", "Record a few steps for TensorBoard's profiler."),
         precision("auto"),
-        choice("strategy", "auto one mirrored multi_worker tpu", "auto looks at TF_CONFIG and the GPUs.", "auto"),
+        choice("strategy", _CHOICES["STRATEGIES"], "auto looks at TF_CONFIG and the GPUs.", "auto"),
         whole("cpu_replicas", "Split the CPU into this many mirrored devices.", 1),
         text("tpu", "The TPU's name, with --strategy=tpu."),
         number("worker_timeout", "Seconds to wait for other workers before giving up.", 600),

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 import kzoo
 from kzoo import InputError
+from kzoo.choices import learned_tokenizers
 from kzoo.formats.embeddings import width_of
 from kzoo.formats.huggingface.repository import is_hub_name
 from kzoo.formats.loading import load_tokenizer, open_model
@@ -50,12 +51,11 @@ class Family:
 
 def encoders(task: type[Task], options: Options, seq_len: int = DEFAULT_SEQ_LEN) -> Family:
     settings = {"lowercase": not getattr(options, "cased", False)}
-    return Family(task, "modern-mini", {"wordpiece": settings, "words": settings}, seq_len)
+    return Family(task, "modern-mini", learned_tokenizers("encoders", **settings), seq_len)
 
 
 def generators(task: type[Task], default_preset: str, prefix_space: bool) -> Family:
-    settings = {"prefix_space": prefix_space}
-    return Family(task, default_preset, {"bpe": settings, "sentencepiece": settings, "characters": {}, "words": {}})
+    return Family(task, default_preset, learned_tokenizers("generators", prefix_space=prefix_space))
 
 
 @dataclasses.dataclass

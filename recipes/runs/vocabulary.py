@@ -5,15 +5,15 @@ import json
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
 
 import kzoo
+from kzoo.choices import TOKENIZER_CHOICES
 from kzoo.data.cache import TokenCache, default_cache_dir
 from kzoo.io.notes import listing
 from kzoo.io.storage.writing import make_folder, read_file, write_files
-from kzoo.tokenizers import ByteLevelBPE, Characters, SentencePiece, Tokenizer, WordPiece
+from kzoo.tokenizers import Tokenizer
 from recipes.cli.command import Options
 from recipes.runs.origin import Origin
 from recipes.runs.setup import digest
@@ -21,9 +21,6 @@ from recipes.runs.setup import digest
 log = logging.getLogger("kzoo")
 
 _SAMPLE_CHARACTERS, _LONGEST_WORD, _EXAMPLES = 2_000_000, 1000, 8
-_LEARNERS: dict[str, Any] = {
-    kind.kind: kind for kind in (WordPiece, ByteLevelBPE, SentencePiece, Characters, kzoo.tokenizers.Words)
-}
 
 
 def learn_tokenizer(
@@ -34,15 +31,17 @@ def learn_tokenizer(
         return origin.tokenizer
     kind = options.tokenizer or next(iter(origin.family.tokenizers))
     size, settings = origin.config.vocab_size, origin.family.tokenizers[kind]
+    choice = TOKENIZER_CHOICES[kind]
+    learner = getattr(kzoo.tokenizers, choice.class_name)
     folder = options.cache_dir or default_cache_dir()
     name = f"vocab-{digest([fingerprint, kind, size, settings])[:24]}.json"
     if fingerprint and tf.io.gfile.exists(os.path.join(folder, name)):
-        tokenizer = _LEARNERS[kind].from_config(json.loads(read_file(os.path.join(folder, name))))
+        tokenizer = learner.from_config(json.loads(read_file(os.path.join(folder, name))))
     else:
-        what = {"characters": "characters", "words": f"up to {size:,} words"}.get(kind, f"{size:,} pieces")
+        what = {"characters": "characters", "words": f"up to {size:,} words"}.get(choice.units, f"{size:,} pieces")
         log.info("Learning a vocabulary of %s", what)
-        tokenizer = _LEARNERS[kind].train(texts, size, **settings)
-        if tokenizer.vocab_size < size and kind != "characters":
+        tokenizer = learner.train(texts, size, **settings)
+        if tokenizer.vocab_size < size and choice.units != "characters":
             log.info("The text has enough for %s", f"{tokenizer.vocab_size:,}")
         if fingerprint:
             make_folder(folder)
