@@ -29,10 +29,10 @@ def answering(
     seed: int = 0,
     options: ReadOptions | None = None,
 ) -> Dataset:
-    """One pass over questions, each with its context in up to `windows` overlapping rows.
+    """One pass over questions, each with its context in up to `windows` overlapping windows.
 
-    The targets [B, 2] are the places of the answer's first and last token, or 0 in a row that does not hold all of
-    it. The other arguments are as for `classification`.
+    The targets [B, 2] are the positions of the answer's first and last token, or 0 in a window that does not hold all
+    of it. The other arguments are as for `classification`.
     """
     require_positive(batch_size=batch_size)
     check_lengths(seq_len, windows)
@@ -44,21 +44,21 @@ def answering(
     batching = {"batch_size": batch_size, "training": training, "fixed_shapes": fixed_shapes, "seed": seed}
     can_abstain = any(not row.answers for row in data.rows)
     metadata = Metadata("span_answerer", seq_len=seq_len, windows=windows, can_abstain=can_abstain)
-    targets = answer_places(found, answer_spans(data)).numpy()
+    targets = answer_positions(found, answer_spans(data)).numpy()
     return window_batches(found, targets, weights, metadata, targets_by_token=False, **batching)
 
 
 def answer_spans(data: Questions) -> np.ndarray:
-    """The characters [B, 2] that each first answer starts and ends at."""
+    """The character offsets [B, 2] of the start and end of each question's first answer."""
     spans = [(row.start, row.start + len(row.answers[0])) if row.answers else (0, 0) for row in data.rows]
     return np.array(spans, np.int32)
 
 
-def answer_places(windows: Windows, spans: Any) -> tf.Tensor:
+def answer_positions(windows: Windows, spans: Any) -> tf.Tensor:
     start, end = tf.split(tf.gather(spans, windows.rows), 2, axis=1)  # [N, 1] each
     is_text = windows.ends > windows.starts
     in_answer = is_text & (end > windows.starts) & (start < windows.ends)
     holds_it = tf.reduce_all(tf.reduce_any([in_answer, is_text & (start >= windows.starts), end <= windows.ends], 2), 0)
-    place = tf.range(tf.shape(in_answer)[1])
-    places = tf.argmax(in_answer, 1, tf.int32), tf.reduce_max(tf.where(in_answer, place, 0), 1)
-    return tf.where(holds_it[:, None], tf.stack(places, axis=1), 0)
+    position = tf.range(tf.shape(in_answer)[1])
+    positions = tf.argmax(in_answer, 1, tf.int32), tf.reduce_max(tf.where(in_answer, position, 0), 1)
+    return tf.where(holds_it[:, None], tf.stack(positions, axis=1), 0)

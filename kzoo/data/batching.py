@@ -15,7 +15,7 @@ FOREVER = 2**62
 # No Python branch in a pipeline depends on a tensor, so AutoGraph would only add seconds to the start.
 no_autograph = tf.autograph.experimental.do_not_convert
 
-_POOL = 50  # batches whose rows are sorted by length together
+_POOL = 50  # batches whose examples are sorted by length together
 
 
 def key_of(seed: Any, *path: Any) -> tf.Tensor:
@@ -35,19 +35,19 @@ def finish(dataset: tf.data.Dataset) -> tf.data.Dataset:
     options.deterministic = True
     # Nothing here is left to tune, and the tuner's thread can hold up the end of an iterator for a minute.
     options.autotune.enabled = False
-    # Each worker makes the whole batch and keeps its rows, so the number of workers changes nothing.
+    # Each worker makes the whole batch and keeps its own part, so the number of workers changes nothing.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
     return dataset.prefetch(2).with_options(options)
 
 
 def filled_to(x: tf.Tensor, rows: int) -> tf.Tensor:
-    """With rows of zeros after its own."""
+    """Pads the batch axis with zeros."""
     x = tf.pad(x, [[0, rows - tf.shape(x)[0]]] + [[0, 0]] * (x.shape.rank - 1))
     return tf.ensure_shape(x, [rows, *x.shape[1:]])
 
 
 def in_full_batches(rows: tf.data.Dataset, batch_size: int, steps: int) -> tf.data.Dataset:
-    """Rows of weight 0 keep the last batch's shape, which saves a compilation."""
+    """Fills the last batch with sequences of weight 0. All batches then have one shape, which saves a compilation."""
     batches = rows.batch(batch_size).map(
         lambda *batch: tf.nest.map_structure(lambda x: filled_to(x, batch_size), batch)
     )
@@ -55,7 +55,7 @@ def in_full_batches(rows: tf.data.Dataset, batch_size: int, steps: int) -> tf.da
 
 
 def endless(from_step: Callable[[int], tf.data.Dataset], metadata: Metadata, **abilities: Any) -> Dataset:
-    """A training set that has no end for a plain Keras model either. `abilities` are arguments of `Dataset`."""
+    """A training set that never ends, even for a plain Keras model. `abilities` are arguments of `Dataset`."""
     batches = from_step(0).apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
     return Dataset(batches, metadata, from_step=from_step, **abilities)
 
@@ -72,10 +72,10 @@ def by_length(
     fixed_shapes: bool,
     seed: int,
 ) -> Dataset:
-    """One pass over the rows. `take` gives the inputs and the targets for some of their numbers.
+    """One pass over examples in memory. `take` gives the inputs and the targets for some of their indices.
 
-    Training shuffles on each pass, and batches rows of like length. `fixed_shapes` fills the last batch with rows
-    of weight 0.
+    Training shuffles on each pass, and batches examples of similar length. `fixed_shapes` fills the last batch with
+    examples of weight 0.
     """
     rows, steps = len(lengths), math.ceil(len(lengths) / batch_size)
 
@@ -104,7 +104,7 @@ def by_length(
     metadata = dataclasses.replace(metadata, tokens_per_step=float(np.sum(lengths, dtype=np.int64)) / steps)
     if not training:
         return Dataset(in_order(), metadata)
-    # For a plain Keras model: another order on each pass.
+    # A plain Keras model reads these batches, and gets another order on each pass.
     epochs = tf.data.Dataset.random(seed + 1, rerandomize_each_iteration=True).take(1)
     batches = finish(epochs.flat_map(shuffled).apply(tf.data.experimental.assert_cardinality(steps)).map(make_batch))
     return Dataset(batches, metadata, from_step=from_step, steps_per_epoch=steps, one_pass=in_order)

@@ -31,7 +31,7 @@ log = logging.getLogger("kzoo")
 
 
 SHARD_TOKENS = 2**18
-HELD_OUT_SHARE, HELD_OUT_TOKENS = 0.05, 250_000  # whichever is less
+HELD_OUT_FRACTION, HELD_OUT_TOKENS = 0.05, 250_000  # whichever is less
 _LAYOUT = 1  # part of the key: a change of layout rebuilds caches
 _INDEX = "index.json"
 _BATCH_CHARACTERS = 2**18
@@ -81,7 +81,10 @@ def tokenize_corpus(
 def cached(
     description: str, cache_dir: str | os.PathLike | None, build: Callable[[str], dict[str, Any]]
 ) -> list[TokenCache]:
-    """The parts of the cache so described. If it is absent, `build(folder)` writes them and returns their index."""
+    """The parts of the cache with this description. If there is none, `build(folder)` writes them.
+
+    `build` returns the index of the parts.
+    """
     key = hashlib.sha256(f"{_LAYOUT} {description}".encode()).hexdigest()
     cache_dir = os.fspath(cache_dir or default_cache_dir())
     folder = os.path.join(os.path.abspath(cache_dir) if is_local(cache_dir) else cache_dir, f"tokens-{key[:24]}")
@@ -135,13 +138,13 @@ def _build_documents(folder: str, corpus: Corpus, tokenizer: Tokenizer, hold_out
 
 def tokenized(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
     """Each text's ids, in order."""
-    return (ids for (ids,) in tokenized_rows(((text,) for text in texts), lambda batch: [tokenizer(batch)], 1))
+    return (ids for (ids,) in tokenized_examples(((text,) for text in texts), lambda batch: [tokenizer(batch)], 1))
 
 
-def tokenized_rows(
+def tokenized_examples(
     rows: Iterable[tuple[str, ...]], tokenize: Callable[..., list[tf.RaggedTensor]], columns: int
 ) -> Iterator[tuple[np.ndarray, ...]]:
-    """The same for rows of several texts. TensorFlow lets go of the GIL, so threads use all the cores."""
+    """The same for examples of several texts. TensorFlow releases the GIL, so threads use all the cores."""
     encode = tf.function(lambda *batches: tokenize(*batches), autograph=False)
     encode = encode.get_concrete_function(*[tf.TensorSpec([None], tf.string)] * columns)
 
@@ -174,7 +177,7 @@ def _batched(rows: Iterable[tuple[str, ...]]) -> Iterator[list[tuple[str, ...]]]
 
 
 def without_held_out(documents: Iterable[np.ndarray], hold: Callable[[np.ndarray], None]) -> Iterator[np.ndarray]:
-    """Holds the documents with the highest hashes: a fair sample in one pass, with duplicates on one side."""
+    """Holds out the documents with the highest hashes. That is a fair sample, and keeps duplicates on one side."""
     held: dict[bytes, list[np.ndarray]] = {}
     hashes: list[bytes] = []  # a heap of the keys of `held`
     floor, held_tokens, all_tokens = b"", 0, 0
@@ -197,7 +200,7 @@ def without_held_out(documents: Iterable[np.ndarray], hold: Callable[[np.ndarray
         held.setdefault(digest, []).append(ids.copy())  # a view would keep its whole batch alive
         held_tokens += ids.size
         yield from release(HELD_OUT_TOKENS)
-    yield from release(HELD_OUT_SHARE * all_tokens)
+    yield from release(HELD_OUT_FRACTION * all_tokens)
     for copies in held.values():
         for ids in copies:
             hold(ids)
@@ -222,7 +225,7 @@ class ShardWriter:
             self._filled += size + 2
 
     def extend(self, ids: np.ndarray) -> None:
-        """Adds to one long stream. A shard starts with the last id of the one before, so no two are parted."""
+        """Adds to one long stream. A shard starts with the last id of the one before, so every id has its context."""
         if not self._filled:
             self._buffer[:2], self._filled = (self._vocab_size, self._vocab_size + 1), 2
         while ids.size:
@@ -237,7 +240,7 @@ class ShardWriter:
             self._filled += size
 
     def make_room(self, size: int) -> None:
-        """Sees to it that the next `size` ids and marks share a shard."""
+        """Ensures that the next `size` ids and marks share a shard."""
         if self._filled + size > SHARD_TOKENS:
             self._flush()
 
@@ -255,7 +258,7 @@ class ShardWriter:
 def tokenize_stream(
     corpus: Corpus, tokenizer: Tokenizer, cache_dir: str | os.PathLike | None = None, *, hold_out: bool = False
 ) -> tuple[TokenCache, TokenCache | None]:
-    """As `tokenize_corpus`. What is held out of a few long files is their end, and not whole documents."""
+    """Like `tokenize_corpus`, but makes one stream. From a few long files it holds out the end, not documents."""
     description = f"stream {corpus.fingerprint()} {tokenizer.fingerprint()} {hold_out}"
     parts = cached(description, cache_dir, lambda folder: _build_stream(folder, corpus, tokenizer, hold_out))
     return parts[0], parts[1] if hold_out else None
@@ -274,13 +277,13 @@ def _build_stream(folder: str, corpus: Corpus, tokenizer: Tokenizer, hold_out: b
     sizes = np.array([len(spelling) for spelling in tokenizer.spellings()])
     if tokenizer.unknown_id is not None:
         sizes[tokenizer.unknown_id] = 1
-    spelled = {name: int(sizes @ part["counts"]) for name, part in index.items()}
-    if not all(spelled.values()):
+    byte_counts = {name: int(sizes @ part["counts"]) for name, part in index.items()}
+    if not all(byte_counts.values()):
         raise InputError("There is too little text to train on and hold some out. Give more, or give --valid.")
     for name, part in index.items():
         part["counts"][tokenizer.end_id] -= 1
         part["documents"] = max(1, part["counts"][tokenizer.end_id])
-        part["text_bytes"] = pieces.bytes_read * spelled[name] / sum(spelled.values())
+        part["text_bytes"] = pieces.bytes_read * byte_counts[name] / sum(byte_counts.values())
     return index
 
 
@@ -314,6 +317,6 @@ def _without_the_end(pieces: Iterable[np.ndarray], hold: Callable[[np.ndarray], 
         tail, total = np.concatenate([tail, ids]), total + ids.size
         yield tail[:-HELD_OUT_TOKENS]
         tail = tail[-HELD_OUT_TOKENS:]
-    kept = max(0, tail.size - max(1, round(HELD_OUT_SHARE * total)))
+    kept = max(0, tail.size - max(1, round(HELD_OUT_FRACTION * total)))
     yield tail[:kept]
     hold(tail[kept:])

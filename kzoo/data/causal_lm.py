@@ -30,11 +30,11 @@ def causal_lm(
     seed: int = 0,
     cache_dir: str | os.PathLike | None = None,
 ) -> Dataset:
-    """Full rows, whose targets are the next tokens. Each pass predicts every token once.
+    """Full sequences, whose targets are the next tokens. Each pass predicts every token once.
 
     A file of plain text is one stream. Documents are packed with an end token between them, and attention stays
     inside each. The arguments are as for `masked_lm`; make a `kzoo.io.Corpus` with `verbatim=True`.
-    With `in_order`, each row reads on from the same row of the batch before, for a model that carries its state.
+    With `in_order`, each sequence continues the same one of the batch before, for a model that carries its state.
     """
     mixture = Mixture(
         data,
@@ -50,7 +50,7 @@ def causal_lm(
     )
     caches = mixture.caches
 
-    def make_rows(chunks: tf.Tensor) -> tuple[Any, Any, Any]:
+    def make_sequences(chunks: tf.Tensor) -> tuple[Any, Any, Any]:
         is_token = (chunks != NOTHING) & (chunks < tokenizer.vocab_size)  # marks stand only at a shard's ends
         ids = tf.where(is_token, chunks, tokenizer.end_id)
         documents = tf.cumsum(tf.cast(ids[..., :-1] == tokenizer.end_id, tf.int32), axis=-1)
@@ -58,14 +58,14 @@ def causal_lm(
         return {"token_ids": ids[..., :-1], "document_ids": documents}, ids[..., 1:], is_scored
 
     def reading_on(chunks: tf.Tensor, is_new: tf.Tensor) -> tuple[Any, Any, Any]:
-        inputs, *others = make_rows(chunks)
+        inputs, *others = make_sequences(chunks)
         inputs["document_ids"] += tf.cast(is_new, tf.int32)[:, None]  # a carried state belongs to document 0
         return inputs | {"row_ids": tf.range(batch_size), "row_count": tf.fill([batch_size], batch_size)}, *others
 
     def from_step(step: int) -> tf.data.Dataset:
         if in_order:
             return _side_by_side(caches, mixture.weights, batch_size, seq_len, seed, step).map(reading_on)
-        return mixture.batches_from(step).map(make_rows)
+        return mixture.batches_from(step).map(make_sequences)
 
     def one_pass() -> Dataset:
         return causal_lm(caches, tokenizer, seq_len=seq_len, batch_size=batch_size, training=False, in_order=in_order)
@@ -76,18 +76,18 @@ def causal_lm(
         return mixture.training_set(metadata, from_step, one_pass)
     if in_order:
         return Dataset(finish(_one_after_another(caches, batch_size, seq_len, seed).map(reading_on)), metadata)
-    return mixture.scoring_set(metadata, mixture.each_once().map(make_rows))
+    return mixture.scoring_set(metadata, mixture.each_once().map(make_sequences))
 
 
 def _side_by_side(
-    caches: Sequence[TokenCache], shares: Sequence[float], rows: int, length: int, seed: int, start: int
+    caches: Sequence[TokenCache], fractions: Sequence[float], rows: int, length: int, seed: int, start: int
 ) -> tf.data.Dataset:
-    """The caches' streams, each in its share of the rows, but at least one."""
+    """Gives each cache its fraction of a batch's sequences, but at least one."""
     if rows < len(caches):
-        raise InputError(f"Each row reads on in one source, so {len(caches)} sources need as large a batch_size.")
+        raise InputError(f"Each sequence stays in one source, so {len(caches)} sources need as large a batch_size.")
     counts = np.ones(len(caches), int)
     for _ in range(rows - len(caches)):
-        counts[np.argmax(np.array(shares) / (counts + 0.5))] += 1
+        counts[np.argmax(np.array(fractions) / (counts + 0.5))] += 1
     streams = [
         Stretches(cache, int(count), length).stream(key_of(seed, 0, index), start)
         for index, (cache, count) in enumerate(zip(caches, counts, strict=True))

@@ -1,4 +1,4 @@
-"""Reads a token cache as a shuffled stream of chunks, from any place in it, with TensorFlow ops alone.
+"""Reads a token cache as a shuffled stream of chunks, from any position in it, with TensorFlow ops alone.
 
 Each epoch deals the shards at random into windows. One window at a time is read, cut into chunks and shuffled,
 so memory stays flat, and seeking reads nothing that lies before the window it lands in.
@@ -19,7 +19,7 @@ Spans = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]  # some shards' ids -
 
 
 class Chunks:
-    """Chunks of `length` ids: where `spans` says, or else across documents, each sharing `overlap` with the next."""
+    """Chunks of `length` ids, cut at `spans` if given. Otherwise they cross documents, and overlap by `overlap`."""
 
     def __init__(self, cache: TokenCache, length: int, spans: Spans | None = None, overlap: int = 0) -> None:
         self._cache, self._length, self._spans, self._overlap = cache, length, spans, overlap
@@ -52,7 +52,7 @@ class Chunks:
             base, size = self._spans(ids)
             offset = turn = tf.zeros_like(base)
         else:
-            # A shard is read as a ring from a random place, so that each epoch cuts documents elsewhere.
+            # A shard is read as a ring from a random position, so that each epoch cuts documents elsewhere.
             offsets = tf.ragged.range(tf.zeros_like(sizes), sizes, self._length - self._overlap)
             turns = tf.random.stateless_uniform(tf.shape(sizes), key_of(key, 0), 0, FOREVER, tf.int64) % sizes
             per_shard = tf.cumsum(sizes, exclusive=True), sizes, turns
@@ -63,9 +63,9 @@ class Chunks:
 
         def cut(spans: tf.Tensor) -> tf.Tensor:
             base, size, offset, turn = tf.split(spans, 4, axis=1)
-            places = offset + tf.range(self._length, dtype=tf.int64)
-            chunks = tf.cast(tf.gather(ids, base + (places + turn) % size), tf.int32)
-            return tf.where(places < size + self._overlap, chunks, NOTHING)
+            positions = offset + tf.range(self._length, dtype=tf.int64)
+            chunks = tf.cast(tf.gather(ids, base + (positions + turn) % size), tf.int32)
+            return tf.where(positions < size + self._overlap, chunks, NOTHING)
 
         return tf.data.Dataset.from_tensors(spans).rebatch(256).map(cut).unbatch()
 
@@ -131,8 +131,8 @@ class Stretches:
         starts = tf.range(self._rows, dtype=tf.int64)[:, None] * steps * self._length
 
         def cut(step: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            places = starts + step * self._length + tf.range(self._length + 1, dtype=tf.int64)
-            chunks = tf.cast(tf.gather(ids, (places + turn) % size), tf.int32)
-            return tf.where(places <= size, chunks, NOTHING), tf.fill([self._rows], step == 0)
+            positions = starts + step * self._length + tf.range(self._length + 1, dtype=tf.int64)
+            chunks = tf.cast(tf.gather(ids, (positions + turn) % size), tf.int32)
+            return tf.where(positions <= size, chunks, NOTHING), tf.fill([self._rows], step == 0)
 
         return tf.data.Dataset.range(skip, steps).map(cut)

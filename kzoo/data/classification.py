@@ -42,12 +42,12 @@ def classification(
         data: files, or `Examples` already read.
         labels: the classifier's labels, which fix the order of the classes. By default, those found, sorted as
             numbers if they all are, and otherwise as text.
-        target: one "label" a row, several "labels", or a "number".
-        seq_len, windows: a longer text is spread over up to `windows` rows of `seq_len` tokens, and cut there.
-        training: shuffles on each pass, and batches rows of like length. If false, rows keep their order.
+        target: one "label" for each example, several "labels", or a "number".
+        seq_len, windows: a longer text is spread over up to `windows` sequences of `seq_len` tokens, and cut there.
+        training: shuffles on each pass, and batches texts of similar length. If false, they keep their order.
         class_weights: a weight by label, or "balanced" for the inverse of its frequency.
-        row_weights: a further weight for each row.
-        fixed_shapes: pads every batch to the full size, as a TPU needs. Added rows have weight 0.
+        row_weights: a further weight for each example.
+        fixed_shapes: pads every batch to the full size, as a TPU needs. Added examples have weight 0.
         options: how to read the files.
     """
     require_positive(batch_size=batch_size)
@@ -77,7 +77,7 @@ def classification(
 def targets_and_weights(
     examples: Examples, labels: Sequence[str] | None, class_weights: Any, row_weights: Sequence[float] | None
 ) -> tuple[Metadata, np.ndarray]:
-    """What a classifier learns of a data set's targets, and each row's weight."""
+    """The metadata that describes the targets, and each example's weight."""
     labels = list(labels or examples.labels)
     targets = encode_targets(examples, labels)
     weights = _class_weights(examples, labels, targets, class_weights)
@@ -121,7 +121,7 @@ def report_cut(cut: int, rows: int, seq_len: int, windows: int) -> None:
 
 
 def _class_weights(examples: Examples, labels: list[str], targets: np.ndarray, class_weights: Any) -> np.ndarray:
-    """A row with several labels gets the mean of their weights, and one with none gets 1."""
+    """An example with several labels gets the mean of their weights, and one with none gets 1."""
     if class_weights is None:
         return np.ones(len(targets), np.float32)
     if examples.target == "number":

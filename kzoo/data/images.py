@@ -77,8 +77,8 @@ def captioning(
     require_positive(batch_size=batch_size, seq_len=seq_len)
     is_read = isinstance(data, list | tuple) and all(isinstance(row, tuple) for row in data)
     pairs: Any = data if is_read else read_captions(data, size, options or ReadOptions())  # type: ignore[arg-type]
-    pictures = {picture: at for at, picture in enumerate(dict.fromkeys(picture for picture, _ in pairs))}
-    pixels, picture_of = _stacked(list(pictures), size), np.array([pictures[picture] for picture, _ in pairs])
+    images = {image: at for at, image in enumerate(dict.fromkeys(image for image, _ in pairs))}
+    pixels, image_of = _stacked(list(images), size), np.array([images[image] for image, _ in pairs])
     ids = with_start(tokenizer.for_targets()([caption for _, caption in pairs]), tokenizer)
     lengths = ids.row_lengths().numpy() + 1
     if training and (cut := np.sum(lengths > seq_len)):
@@ -86,7 +86,7 @@ def captioning(
     targets, mask = with_end(ids, tokenizer, int(min(lengths.max(), seq_len)))
 
     def take(index: tf.Tensor) -> tuple[Any, Any]:
-        inputs = {"images": tf.gather(pixels, tf.gather(picture_of, index))}
+        inputs = {"images": tf.gather(pixels, tf.gather(image_of, index))}
         return inputs | decoder_inputs(tf.gather(targets, index), tokenizer), tf.gather(targets, index)
 
     weights = mask.numpy().astype(np.float32)
@@ -102,9 +102,9 @@ def captioning(
     )
 
 
-def _stacked(pictures: Sequence[Any], size: tuple[int, ...]) -> tf.Tensor:
-    """A tensor, since an array would be copied into each graph that reads it."""
-    if not all(isinstance(x, Picture) and x.pixels.shape[:-1] == tuple(size) for x in pictures):
-        raise InputError(f"These rows are not pictures of {list(size)}. Read them at that size.")
+def _stacked(images: Sequence[Any], size: tuple[int, ...]) -> tf.Tensor:
+    """Returns a tensor, since an array would be copied into each graph that reads it."""
+    if not all(isinstance(x, Picture) and x.pixels.shape[:-1] == tuple(size) for x in images):
+        raise InputError(f"These examples are not images of {list(size)}. Read them at that size.")
     with tf.device("/CPU:0"):
-        return tf.constant(np.stack([picture.pixels for picture in pictures]))
+        return tf.constant(np.stack([image.pixels for image in images]))

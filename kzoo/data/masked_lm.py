@@ -37,17 +37,17 @@ def masked_lm(
     seed: int = 0,
     cache_dir: str | os.PathLike | None = None,
 ) -> Dataset:
-    """Full rows of packed documents with fresh masks. The batch at step n depends on `seed` and n alone.
+    """Full sequences of packed documents with fresh masks. The batch at step n depends on `seed` and n alone.
 
     Args:
         data: files, folders or globs, or a `kzoo.io.Corpus`; or several of them.
         training: if true the batches are endless, and `fit` counts one pass over the text as an epoch. If false
             they are one pass, the same every time.
-        mask_rate: the share of tokens to predict: by default 0.4 in training, and 0.15 otherwise.
+        mask_rate: the fraction of tokens to predict: by default 0.4 in training, and 0.15 otherwise.
         whole_word: masks all of a word's pieces or none.
-        next_sentence: makes each row a pair, for `MaskedLM(next_sentence=True)`. Targets and weights become
+        next_sentence: makes each sequence a pair, for `MaskedLM(next_sentence=True)`. Targets and weights become
             dictionaries of "tokens" and "next_sentence".
-        weights: each source's share of the rows; by default, its share of the text.
+        weights: each source's fraction of the sequences; by default, its fraction of the text.
         cache_dir: where tokens are kept; `~/.cache/kzoo` by default.
     """
     mask_rate = mask_rate if mask_rate is not None else TRAINING_MASK_RATE if training else VALIDATION_MASK_RATE
@@ -77,9 +77,9 @@ def masked_lm(
 
     def make_batch(step: tf.Tensor, chunks: tf.Tensor) -> tuple[Any, Any, Any]:
         if next_sentence:
-            inputs, labels, label_weights = sentence_pair_rows(chunks, tokenizer, key_of(seed, 1, step))
+            inputs, labels, label_weights = sentence_pairs(chunks, tokenizer, key_of(seed, 1, step))
         else:
-            inputs = packed_rows(chunks, tokenizer)
+            inputs = packed_sequences(chunks, tokenizer)
         ids, positions, targets, used = mask_tokens(
             inputs["token_ids"], tokenizer, key_of(seed, 2, step), mask_rate, whole_word
         )
@@ -114,11 +114,11 @@ def masked_lm(
     return mixture.scoring_set(metadata, masked)
 
 
-def packed_rows(chunks: tf.Tensor, tokenizer: Tokenizer) -> Inputs:
-    """[B, T - 2] -> rows [B, T] in which each document, or piece of one, stands as `[CLS] ... [SEP]`."""
+def packed_sequences(chunks: tf.Tensor, tokenizer: Tokenizer) -> Inputs:
+    """Packs chunks [B, T - 2] into sequences [B, T]. Each document, or part of one, becomes `[CLS] ... [SEP]`."""
     seq_len = chunks.shape[1] + 2
     is_token = (chunks != NOTHING) & (chunks < tokenizer.vocab_size)
-    # The marks become the special tokens. Those of a piece that the chunk's edge cuts are made up here.
+    # The marks become the special tokens. A document that the chunk's edge cuts gets them here.
     token, ids = tf.pad(is_token, [[0, 0], [1, 1]]), tf.pad(chunks, [[0, 0], [1, 1]])
     opens, closes = ~token & tf.roll(token, -1, axis=1), ~token & tf.roll(token, 1, axis=1)
     ids = tf.where(opens, tokenizer.start_id, tf.where(closes, tokenizer.end_id, ids))
@@ -132,10 +132,10 @@ def packed_rows(chunks: tf.Tensor, tokenizer: Tokenizer) -> Inputs:
     return {"token_ids": kept(ids, tokenizer.pad_id), "padding_mask": documents > 0, "document_ids": documents}
 
 
-def sentence_pair_rows(chunks: tf.Tensor, tokenizer: Tokenizer, key: tf.Tensor) -> tuple[Inputs, tf.Tensor, tf.Tensor]:
-    """[B, T - 3] -> rows `[CLS] a [SEP] b [SEP]`, with labels (1 where `b` is foreign) and their weights.
+def sentence_pairs(chunks: tf.Tensor, tokenizer: Tokenizer, key: tf.Tensor) -> tuple[Inputs, tf.Tensor, tf.Tensor]:
+    """Turns chunks [B, T - 3] into `[CLS] a [SEP] b [SEP]`, labels (1 if `b` does not follow `a`) and weights.
 
-    A chunk is cut at the end of a sentence if it has one. Half of the neighbouring rows then swap their `b`.
+    A chunk is cut at the end of a sentence if it has one. Half of the neighbouring sequences then swap their `b`.
     """
     rows, length = tf.shape(chunks)[0], chunks.shape[1]
     keys = tf.random.split(key, 2)
@@ -166,7 +166,7 @@ def mask_tokens(
     """BERT's masking: of the chosen tokens 80% become `[MASK]`, 10% a random token, and 10% stay.
 
     Takes ids [B, T]. Returns the masked ids [B, T], and the chosen positions, their true ids and weights, each [B, P].
-    P is the same for every row; the slots that a row does not use have weight 0.
+    P is the same for every sequence, and unused slots have weight 0.
     """
     shape, slots = tf.shape(ids), math.ceil(rate * ids.shape[1])
     keys = tf.random.split(key, 4)
@@ -179,7 +179,7 @@ def mask_tokens(
     priority = tf.gather(tf.random.stateless_uniform(shape, keys[0], dtype=tf.float64), unit, batch_dims=1)
     fate = tf.gather(tf.random.stateless_uniform(shape, keys[1]), unit, batch_dims=1)
 
-    # Rounding at random keeps the mean share exact for rows of any length.
+    # Rounding at random keeps the mean fraction exact for sequences of any length.
     wanted = rate * tf.reduce_sum(tf.cast(maskable, tf.float32), axis=1, keepdims=True)
     wanted = tf.cast(wanted + tf.random.stateless_uniform(tf.shape(wanted), keys[2]), tf.int32)
     priority = tf.where(maskable, priority, -1.0)

@@ -1,4 +1,4 @@
-"""Several sources of text, each with its share of the training."""
+"""Several sources of text, each with its fraction of the training."""
 
 import math
 import os
@@ -23,14 +23,14 @@ _MIX_PERIOD = 10_000
 
 
 def weighted_sources(text: Any, weights: Sequence[float] | None, training: bool = True) -> list[Any]:
-    """`text` as sources that are cached apart. With no `weights`, a list of paths is one."""
+    """Splits `text` into sources that are cached separately. With no `weights`, a list of paths is one source."""
     if weights is None:
         are_open = isinstance(text, list | tuple) and any(
             isinstance(x, Corpus | ParallelText | TokenCache) for x in text
         )
         return list(text) if are_open else [text]
     if not training:
-        raise InputError("weights are for training: evaluation counts every row once.")
+        raise InputError("weights are for training: evaluation counts every example once.")
     sources = split_sources(text) if isinstance(text, str | os.PathLike) else list(text)
     if len(sources) != len(weights):
         raise InputError(f"There are {len(sources)} sources and {len(weights)} weights. Give one weight for each.")
@@ -113,16 +113,21 @@ class Mixture:
         return Metadata(task, seq_len=self._seq_len, tokens_per_step=tokens, token_counts=counts, **fields)
 
 
-def taking_turns(stream: Callable[[int, int], tf.data.Dataset], shares: Sequence[float], start: int) -> tf.data.Dataset:
-    """Elements from the `start`-th on. `stream(n, taken)` is source n, less the elements already taken from it."""
-    if len(shares) == 1:
+def taking_turns(
+    stream: Callable[[int, int], tf.data.Dataset], fractions: Sequence[float], start: int
+) -> tf.data.Dataset:
+    """Interleaves the sources in a fixed, even pattern, and starts at element number `start`.
+
+    `stream(n, taken)` is source n without the elements that were already taken from it.
+    """
+    if len(fractions) == 1:
         return stream(0, start)
-    turns = np.maximum(1, np.round(np.array(shares) / sum(shares) * _MIX_PERIOD)).astype(int)
+    turns = np.maximum(1, np.round(np.array(fractions) / sum(fractions) * _MIX_PERIOD)).astype(int)
     pattern = _even_pattern(turns)
-    rounds, place = divmod(start, len(pattern))
-    taken = rounds * turns + np.bincount(pattern[:place], minlength=len(shares))
+    rounds, position = divmod(start, len(pattern))
+    taken = rounds * turns + np.bincount(pattern[:position], minlength=len(fractions))
     streams = [stream(index, int(count)) for index, count in enumerate(taken)]
-    choices = tf.data.Dataset.from_tensor_slices(np.roll(pattern, -place)).repeat()
+    choices = tf.data.Dataset.from_tensor_slices(np.roll(pattern, -position)).repeat()
     return tf.data.Dataset.choose_from_datasets(streams, choices)
 
 

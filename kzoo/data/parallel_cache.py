@@ -1,4 +1,4 @@
-"""Parallel text, cached as ids: each pair is two documents in a row, in one shard.
+"""Parallel text, cached as ids: each pair is two consecutive documents in one shard.
 
 The ids are those of `Tokenizer.for_copying`, so they may lie past the vocabulary.
 """
@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.data import cache
-from kzoo.data.cache import ShardWriter, TokenCache, cached, tokenized_rows
+from kzoo.data.cache import ShardWriter, TokenCache, cached, tokenized_examples
 from kzoo.data.chunks import each_shard, find_marks
 from kzoo.errors import InputError
 from kzoo.io.text.dialogues import Turns
@@ -43,7 +43,7 @@ def held_out_pairs(text: Iterable[Pair]) -> list[Pair]:
     if len(held) < 2:
         raise InputError("All the pairs have the same source, so none can be held out. Give validation data.")
     count = max(
-        1, min(round(cache.HELD_OUT_SHARE * total), len(held) if len(held) == HELD_OUT_SOURCES else len(held) // 2)
+        1, min(round(cache.HELD_OUT_FRACTION * total), len(held) if len(held) == HELD_OUT_SOURCES else len(held) // 2)
     )
     return [pair for digest in heapq.nlargest(count, hashes) for pair in held[digest]]
 
@@ -61,7 +61,7 @@ def tokenize_pairs(
     held: Collection[Pair] = (),
     source_prefix: str = "",
 ) -> TokenCache:
-    """The ids of the pairs, less all those that have the source of a `held` one."""
+    """Caches the pairs' ids, and leaves out any pair that has the same source as a `held` one."""
     left_out = {_digest(source) for source, _ in held}
 
     def build(folder: str) -> dict[str, Any]:
@@ -69,8 +69,8 @@ def tokenize_pairs(
         pairs = (pair for pair in text if not left_out or _digest(pair[0]) not in left_out)
         prefixed = ((source_prefix + source, target) for source, target in pairs)
         opening = np.array([tokenizer.start_id] * tokenizer.opens_texts, np.int32)
-        for source, target in tokenized_rows(prefixed, tokenizer.for_copying, 2):
-            # What is cut here to fit a shard is overlong for any model, and will be counted so.
+        for source, target in tokenized_examples(prefixed, tokenizer.for_copying, 2):
+            # A text that is cut to fit a shard is still too long for any model, and is counted as such.
             source, target = (np.append(opening, ids)[: cache.SHARD_TOKENS // 2 - 2] for ids in (source, target))
             if min(source.size, target.size) > opening.size:
                 writer.make_room(source.size + target.size + 4)

@@ -10,10 +10,10 @@ from kzoo.io import Examples, Picture
 
 
 def split_examples(examples: Examples, share: float = 0.1, seed: int = 0) -> tuple[Examples, Examples]:
-    """A training and a validation set, with about `share` of each class in the second.
+    """A training and a validation set, with about the fraction `share` of each class in the second.
 
-    Rows with the same text, but for case and spacing, stay on one side. Every label stays in training, so a
-    class of one row is never held out.
+    Examples with the same text, apart from case and spacing, stay on one side. Every label stays in training, so a
+    class of one example is never held out.
     """
     train, held = split_rows(examples, share, seed)
     return examples.take(train), examples.take(held)
@@ -43,5 +43,5 @@ def split_rows(examples: Examples, share: float, seed: int = 0) -> tuple[list[in
                 held += members[index]
                 wanted -= len(members[index])
     if not held:
-        raise InputError("There are too few distinct rows to hold any out for validation. Give --valid.")
+        raise InputError("There are too few distinct examples to hold any out for validation. Give --valid.")
     return sorted(set(range(len(targets))) - set(held)), sorted(held)

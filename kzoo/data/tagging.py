@@ -29,10 +29,10 @@ def tagging(
     seed: int = 0,
     options: ReadOptions | None = None,
 ) -> Dataset:
-    """One pass over tagged sentences, each in up to `windows` overlapping rows. The rest is as for `classification`.
+    """One pass over tagged sentences, each in up to `windows` overlapping windows.
 
-    A word's first token has its tag, and its further ones the tag that goes on from that. So a tagger also knows
-    what to say where it splits raw text otherwise than the data's words did.
+    A word's first token has the word's tag, and its other tokens have the matching inside tag. So a tagger also works
+    where raw text splits into other words than the data's. The other arguments are as for `classification`.
     """
     require_positive(batch_size=batch_size)
     check_lengths(seq_len, windows)
@@ -54,10 +54,10 @@ def tagging(
     targets = np.full(found.starts.shape, _UNSCORED, np.int32)
     for window, row in enumerate(found.rows):
         firsts, last_word = word_starts(data.words[row]), None
-        for place in np.flatnonzero(found.ends[window] > found.starts[window]):
-            word = np.searchsorted(firsts, found.ends[window, place]) - 1
-            is_first = word != last_word and (last_word is not None or found.starts[window, place] <= firsts[word])
-            targets[window, place], last_word = (number if is_first else further)[data.tags[row][word]], word
+        for position in np.flatnonzero(found.ends[window] > found.starts[window]):
+            word = np.searchsorted(firsts, found.ends[window, position]) - 1
+            is_first = word != last_word and (last_word is not None or found.starts[window, position] <= firsts[word])
+            targets[window, position], last_word = (number if is_first else further)[data.tags[row][word]], word
 
     weights = np.ones(len(data), np.float32) if row_weights is None else np.asarray(row_weights, np.float32)
     batching = {"batch_size": batch_size, "training": training, "fixed_shapes": fixed_shapes, "seed": seed}

@@ -30,7 +30,7 @@ Text = Source | ParallelText | TokenCache
 
 
 MOST_BUCKETS = 6
-_BATCHES_PER_BUCKET = 10  # with fewer, a shape does not repay its compilation
+_BATCHES_PER_BUCKET = 10  # with fewer, a shape saves less time than it takes to compile
 _LEAST_SAVING = 0.02
 
 
@@ -50,18 +50,18 @@ def translation(
     seed: int = 0,
     cache_dir: str | os.PathLike | None = None,
 ) -> Dataset:
-    """Pairs of like length, in a few shapes of batch. The batch at step n depends on `seed` and n alone.
+    """Pairs of similar length, in a few shapes of batch. The batch at step n depends on `seed` and n alone.
 
     Args:
         data: tables with two columns of text, or a `kzoo.io.ParallelText`; or several of them.
         seq_len: training leaves out a pair with a longer side, its end token counted.
         batch_tokens: the most tokens on a batch's longer side, padding included.
-        batch_size: a number of rows, in place of `batch_tokens`.
+        batch_size: a number of pairs, in place of `batch_tokens`.
         training: if true the batches are endless, and `fit` counts one pass as an epoch. If false they are one
             pass over all the pairs, which are read into memory and cut at `seq_len`, as the model cuts them.
         max_ratio: training leaves out a pair whose lengths are this many times off the usual proportion.
             "auto" is 2.5, or None for dialogues, where a reply's length does not follow from what it answers.
-        weights: each source's share of the pairs.
+        weights: each source's fraction of the pairs.
         fixed_shapes: gives all batches one shape, as a TPU needs.
         source_prefix: the model's.
     """
@@ -101,18 +101,18 @@ def translation(
     streams: list[_Stream] = []
     for bucket in range(len(buckets.limits)):
         members = everything[buckets.of(everything) == bucket]
-        widths = int(members[:, 0].max()), int(members[:, 1].max())
-        rows = batch_size or _round_down(min(max(1, batch_tokens // max(widths)), int(members[:, 2].sum())))
+        padded_lengths = int(members[:, 0].max()), int(members[:, 1].max())
+        rows = batch_size or _round_down(min(max(1, batch_tokens // max(padded_lengths)), int(members[:, 2].sum())))
         for index, (cache, own) in enumerate(zip(caches, lengths, strict=True)):
             if len(members := own[buckets.of(own) == bucket]):
                 emphasis = weights[index] / sum(weights) * everything[:, 2].sum() / own[:, 2].sum() if weights else 1
-                chunks = Chunks(cache, sum(widths), _with_lengths(cache, members))
-                streams.append(_Stream(chunks, widths, rows, emphasis * chunks.per_epoch / rows))
+                chunks = Chunks(cache, sum(padded_lengths), _with_lengths(cache, members))
+                streams.append(_Stream(chunks, padded_lengths, rows, emphasis * chunks.per_epoch / rows))
 
     def batches(index: int, taken: int) -> tf.data.Dataset:
-        chunks, widths, rows, _ = streams[index]
+        chunks, padded_lengths, rows, _ = streams[index]
         stream = chunks.stream(key_of(seed, 0, index), taken * rows).batch(rows, drop_remainder=True)
-        return stream.map(lambda chunk: pair_batch(*_split(chunk, tokenizer), tokenizer, widths))
+        return stream.map(lambda chunk: pair_batch(*_split(chunk, tokenizer), tokenizer, padded_lengths))
 
     @no_autograph
     def from_step(step: int) -> tf.data.Dataset:
@@ -126,7 +126,7 @@ def translation(
         tokens_per_step=float(everything[:, :2].sum(axis=1) @ everything[:, 2]) / steps,
         turns=turns,
         pairs=int(everything[:, 2].sum()),
-        shapes=tuple(dict.fromkeys((stream.rows, *stream.widths) for stream in streams)),
+        shapes=tuple(dict.fromkeys((stream.rows, *stream.padded_lengths) for stream in streams)),
     )
     return endless(from_step, metadata, steps_per_epoch=steps, one_pass=one_pass, keeping_ends=keeping_ends)
 
@@ -166,19 +166,19 @@ class _Stream(NamedTuple):
     """One source's pairs in one bucket."""
 
     chunks: Chunks
-    widths: tuple[int, int]
+    padded_lengths: tuple[int, int]
     rows: int
     per_epoch: float  # batches
 
 
 def _round_down(rows: int) -> int:
-    """To a number that replicas divide, at a small cost."""
+    """Rounds a batch size down a little, so that replicas divide it evenly."""
     multiple = 8 if rows >= 64 else 2 if rows >= 8 else 1
     return rows // multiple * multiple
 
 
 def _with_lengths(cache: TokenCache, lengths: np.ndarray) -> Any:
-    """The spans of the pairs that have these lengths. For each target length, their sources' form a range."""
+    """The spans of the pairs that have these lengths. Each target length has a range of source lengths."""
     least, most = np.full(lengths[:, 1].max() + 2, 2**31), np.zeros(lengths[:, 1].max() + 2, np.int64)
     np.minimum.at(least, lengths[:, 1], lengths[:, 0])
     np.maximum.at(most, lengths[:, 1], lengths[:, 0])
@@ -247,5 +247,5 @@ def choose_buckets(lengths: np.ndarray, batch_tokens: int, most: int = MOST_BUCK
 
 
 def _sizes(lengths: np.ndarray, ratio: float) -> np.ndarray:
-    """How long a target would be, at the least, in a batch of the usual proportions that holds the pair."""
+    """Each pair's size: the shortest target length of a batch that holds it and has the usual proportions."""
     return np.maximum(np.ceil(lengths[:, 0] / ratio).astype(int), lengths[:, 1])

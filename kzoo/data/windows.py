@@ -23,7 +23,7 @@ def check_lengths(seq_len: int, windows: int) -> None:
 
 
 def packed_lengths(tokenizer: Tokenizer, ids: tf.RaggedTensor, pair_ids: tf.RaggedTensor | None) -> tf.Tensor:
-    """How long each row would be if nothing were cut."""
+    """How long each sequence would be if nothing were cut."""
     lengths = (
         ids.row_lengths() + 2
         if pair_ids is None
@@ -40,10 +40,10 @@ def classifier_inputs(
     windows: int = 1,
     multiple: int = 1,
 ) -> dict[str, tf.Tensor]:
-    """Rows [B, T], only as long as the longest needs (up to a `multiple`), and cut at `seq_len`.
+    """Sequences [B, T], only as long as the longest needs (up to a `multiple`), and cut at `seq_len`.
 
-    With several `windows` they are [B, W, T]. The longer text of a row is then spread over up to that many
-    windows, and the other text of a pair stands in each.
+    With several `windows` they are [B, W, T]. An example's longer text is then spread over up to that many
+    windows, and the other text of a pair is repeated in each.
     """
     longest = tf.maximum(tf.reduce_max(packed_lengths(tokenizer, ids, pair_ids)), 5)
     length = tf.minimum(-(-longest // multiple) * multiple, seq_len)
@@ -79,7 +79,7 @@ def _short_limit(tokenizer: Tokenizer, seq_len: int) -> int:
 def window_room(
     tokenizer: Tokenizer, ids: tf.RaggedTensor, pair_ids: tf.RaggedTensor | None, seq_len: int
 ) -> tf.Tensor:
-    """How many tokens of each row's longer text fit in a window."""
+    """How many tokens of each example's longer text fit in a window."""
     if pair_ids is None:
         return tf.fill(tf.shape(ids.row_lengths()), seq_len - 2)
     shorter = tf.cast(tf.minimum(ids.row_lengths(), pair_ids.row_lengths()), tf.int32)
@@ -89,7 +89,7 @@ def window_room(
 def is_cut(
     tokenizer: Tokenizer, ids: tf.RaggedTensor, pair_ids: tf.RaggedTensor | None, seq_len: int, windows: int
 ) -> tf.Tensor:
-    """For each row, whether `classifier_inputs` leaves some of it out."""
+    """For each example, whether `classifier_inputs` leaves some of it out."""
     if windows == 1:
         return packed_lengths(tokenizer, ids, pair_ids) > seq_len
     sizes = tf.cast([side.row_lengths() for side in (ids, pair_ids) if side is not None], tf.int32)
@@ -106,14 +106,14 @@ class Windows(NamedTuple):
 
     inputs: dict[str, tf.Tensor]  # [N, T]
     rows: tf.Tensor  # [N]: the text that a window is over
-    starts: tf.Tensor  # [N, T]: the character that each token starts at; it ends there too if it is not the text's
+    starts: tf.Tensor  # [N, T]: each token's first character; a token from outside the text starts where it ends
     ends: tf.Tensor
     owns: tf.Tensor  # [N, T]: true once for each token, in the window where it has the most text around it
     is_cut: tf.Tensor  # [B]
 
 
 def slide(tokenizer: Tokenizer, texts: Any, questions: Any, seq_len: int, most: int) -> Windows:
-    """Up to `most` windows for each text, which overlap by a third. Any question stands in each, cut to a third."""
+    """Up to `most` windows for each text, which overlap by a third. A question is in each, cut to a third."""
     ids, starts, ends = tokenizer.locate(texts)
     sizes = tf.cast(ids.row_lengths(), tf.int32)  # [B]
     markers, asked = (2, None) if questions is None else (tokenizer.pair_markers, tokenizer(questions))
@@ -132,14 +132,14 @@ def slide(tokenizer: Tokenizer, texts: Any, questions: Any, seq_len: int, most: 
 
     def stretches(of: tf.RaggedTensor, skip: Any, length: tf.Tensor) -> tf.RaggedTensor:
         first = tf.cast(tf.gather(of.row_splits, rows), tf.int32) + skip
-        places = tf.ragged.range(first, first + length)
-        return places.with_values(tf.gather(of.values, places.values))
+        positions = tf.ragged.range(first, first + length)
+        return positions.with_values(tf.gather(of.values, positions.values))
 
     sides = [*([] if asked is None else [stretches(asked, 0, kept)]), stretches(ids, skipped, size)]
     length = tf.maximum(tf.reduce_max(markers + kept + size), 5)
-    place = tf.range(length) - (markers - 1 + kept)[:, None]  # [N, T], from the window's first token of the text
-    in_text = (place >= 0) & (place < size[:, None])
-    index = tf.where(in_text, (tf.cast(tf.gather(ids.row_splits, rows), tf.int32) + skipped)[:, None] + place + 1, 0)
+    position = tf.range(length) - (markers - 1 + kept)[:, None]  # [N, T], from the window's first token of the text
+    in_text = (position >= 0) & (position < size[:, None])
+    index = tf.where(in_text, (tf.cast(tf.gather(ids.row_splits, rows), tf.int32) + skipped)[:, None] + position + 1, 0)
     first_own = tf.where(number > 0, overlap // 2, 0)
     last_own = tf.where(number < counts - 1, room - overlap + overlap // 2, size)
     starts, ends = (tf.gather(tf.pad(x.values, [[1, 0]]), index) for x in (starts, ends))
@@ -148,13 +148,13 @@ def slide(tokenizer: Tokenizer, texts: Any, questions: Any, seq_len: int, most: 
         rows,
         starts,
         ends,
-        (place >= first_own[:, None]) & (place < last_own[:, None]),
+        (position >= first_own[:, None]) & (position < last_own[:, None]),
         is_cut,
     )
 
 
 def slide_all(tokenizer: Tokenizer, texts: list[str], questions: list[str] | None, seq_len: int, most: int) -> Windows:
-    """`slide` for a whole data set, as NumPy arrays of the width `seq_len`."""
+    """`slide` for a whole data set, as NumPy arrays padded to `seq_len`."""
     parts = []
     for first in range(0, len(texts), _TEXTS_AT_ONCE):
         chosen = slice(first, first + _TEXTS_AT_ONCE)

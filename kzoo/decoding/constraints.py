@@ -12,7 +12,7 @@ def certainly(id: int, log_probs: Tensor) -> Tensor:
 
 
 def constrained(log_probs: Tensor, count: Tensor, limits: Tensor, options: Options, end_id: int) -> Tensor:
-    """Changes log-probabilities [B K, V] for token number `count`, given each row's `limits` [B]."""
+    """Changes log-probabilities [B K, V] for token number `count`, given each example's `limits` [B]."""
     ids = tf.range(tf.shape(log_probs)[1])
 
     def for_beams(of_rows: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ def discourage_repeats(log_probs: Tensor, text: Tensor, options: Options, end_id
 
 
 def _marked(log_probs: Tensor, text: Tensor, chosen: Tensor) -> Tensor:
-    """[B K, V]: true for the tokens of `text` at the `chosen` places."""
-    places = tf.where(chosen)
-    entries = tf.stack([tf.cast(places[:, 0], tf.int32), tf.gather_nd(text, places)], axis=1)
+    """[B K, V]: true for the tokens of `text` at the `chosen` positions."""
+    positions = tf.where(chosen)
+    entries = tf.stack([tf.cast(positions[:, 0], tf.int32), tf.gather_nd(text, positions)], axis=1)
     return tf.scatter_nd(entries, tf.ones_like(entries[:, 0]), tf.shape(log_probs)) > 0

@@ -1,4 +1,4 @@
-"""What each kind of search keeps track of. K is the beams of a row, and N the most new tokens of any row."""
+"""What each kind of search keeps track of. K is the beams of an example, and N the most new tokens of any."""
 
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ def per_row(value: Tensor, rows: Tensor, dtype: tf.DType = tf.float32) -> Tensor
 
 
 def appended(token_ids: Tensor, tokens: Tensor, count: Tensor) -> Tensor:
-    """[B, K, N] with `tokens` [B, K] at the place `count`."""
+    """[B, K, N] with `tokens` [B, K] at the position `count`."""
     return tf.where(tf.range(tf.shape(token_ids)[2]) == count, tokens[..., None], token_ids)
 
 

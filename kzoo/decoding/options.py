@@ -37,24 +37,24 @@ STRUCTURAL = ("beams", "n_best", "no_repeat_ngram", "stopping", "force_start", "
 class Options:
     """Greedy search, unless there are `beams`, or a `temperature`, `top_k` or `top_p` to sample with.
 
-    For `search`, the options that are not `STRUCTURAL` may be tensors, with one value or one for each row.
+    For `search`, the options that are not `STRUCTURAL` may be tensors, with one value or one for each example.
 
     Args:
         max_new_tokens: the end token counts as one.
         min_new_tokens: the end token comes after no fewer.
-        force_start: a `Seq2Seq` writes the start token first, as BART does.
+        force_start: a `Seq2Seq` generates the start token first, as BART does.
         force_end: a text that reaches `max_new_tokens` spends its last on the end token.
         n_best: how many of the beams to return.
         length_penalty: a score is the log-probability over `((5 + length) / 6) ** length_penalty` (Wu et al. 2016).
         length_offset: takes the place of that 5. With 0, the penalty is Transformers'.
         stopping: beam search ends when no live beam can win ("exact"). Once as many texts as beams have ended, it may
             end when none would win at its present length ("likely"), or at once ("first").
-        banned_ids: tokens that are never written.
+        banned_ids: tokens that are never generated.
         temperature: divides the log-probabilities; 0 is greedy.
-        top_k, top_p: sample among the k likeliest tokens, and of those the fewest whose share reaches p.
+        top_k, top_p: sample among the k likeliest tokens, and of those the fewest whose total probability reaches p.
         repetition_penalty: multiplies the log-probability of each token that the text already has.
         no_repeat_ngram: no run of this many tokens occurs twice; 0 allows any.
-        seed: rows with the same seed draw the same random numbers.
+        seed: examples with the same seed draw the same random numbers.
     """
 
     max_new_tokens: Tensor = None

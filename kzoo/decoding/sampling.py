@@ -1,4 +1,4 @@
-"""One hypothesis a row: the likeliest token each time, or a drawn one."""
+"""Greedy search and sampling, which keep one hypothesis for each example."""
 
 import tensorflow as tf
 
@@ -6,14 +6,14 @@ from kzoo.decoding.hypotheses import NO_TOKEN, Hypotheses, Progress, appended, p
 from kzoo.decoding.options import Options, Tensor
 
 
-def uniform_draws(options: Options, rows: Tensor, width: Tensor) -> Tensor:
-    """[N, B]. A row's numbers come from its seed alone, so it draws the same in any batch."""
+def uniform_draws(options: Options, rows: Tensor, max_new_tokens: Tensor) -> Tensor:
+    """Uniform numbers [N, B]. An example's come from its seed alone, so it draws the same in any batch."""
     draws = tf.map_fn(
-        lambda seed: tf.random.stateless_uniform([width], tf.stack([seed, 0]), dtype=tf.float64, alg="philox"),
+        lambda seed: tf.random.stateless_uniform([max_new_tokens], tf.stack([seed, 0]), dtype=tf.float64, alg="philox"),
         per_row(options.seed, rows, tf.int64),
         fn_output_signature=tf.TensorSpec([None], tf.float64),
     )
-    return tf.transpose(tf.reshape(draws, [rows, width]))
+    return tf.transpose(tf.reshape(draws, [rows, max_new_tokens]))
 
 
 class Sampling:
@@ -37,7 +37,7 @@ class Sampling:
 
 
 def draw(log_probs: Tensor, uniform: Tensor, options: Options) -> Tensor:
-    """The token [B] at which each row's cumulative distribution passes its `uniform` number."""
+    """The token [B] at which each example's cumulative distribution passes its `uniform` number."""
     rows, size = tf.shape(log_probs)[0], tf.shape(log_probs)[1]
     order = None
     if options.top_k is not None or options.top_p is not None:
@@ -53,6 +53,6 @@ def draw(log_probs: Tensor, uniform: Tensor, options: Options) -> Tensor:
         before = tf.cumsum(weights, axis=1, exclusive=True)
         weights = tf.where((before < wanted[:, None]) | (before == 0), weights, 0)
     totals = tf.cumsum(weights, axis=1)
-    place = tf.searchsorted(totals, uniform[:, None] * totals[:, -1:], side="right")[:, 0]
-    place = tf.minimum(place, tf.shape(totals)[1] - 1)
-    return place if order is None else tf.gather(order, place, batch_dims=1)
+    position = tf.searchsorted(totals, uniform[:, None] * totals[:, -1:], side="right")[:, 0]
+    position = tf.minimum(position, tf.shape(totals)[1] - 1)
+    return position if order is None else tf.gather(order, position, batch_dims=1)

@@ -17,7 +17,7 @@ Step = Callable[[Tensor, Tensor, Any, Any], tuple[Tensor, Any]]  # ids, index, s
 
 
 class _Active(NamedTuple):
-    """The rows that are still searched."""
+    """The examples that are still searched."""
 
     rows: Tensor  # their numbers
     progress: Progress
@@ -43,34 +43,34 @@ def search(
     shares_context: bool = False,
     fixed_shapes: bool = False,
 ) -> dict[str, Tensor]:
-    """Writes on from each row's prompt, until every row has ended or reached its `max_new_tokens`.
+    """Generates from each prompt, until every example has ended or reached its `max_new_tokens`.
 
     Args:
         prefill, step: a backbone's. `prefill` is given `inputs`.
         prompts: the tokens [B, None] that `prefill` leaves in the state, so that new ones come after them.
-        reorder: picks rows of the state, as the beams move.
-        on_tokens: is given each step's new tokens [B K], and returns an op for the loop to wait on. Rows that have
-            ended drop out of those, so it is for a search of one row.
-        shares_context: `step` takes a context of B rows with a state of B K, so it is not copied for each beam.
-        fixed_shapes: keeps the rows that have ended, for a `step` that is compiled for each shape.
+        reorder: gathers the state along its batch axis, as the beams move.
+        on_tokens: is given each step's new tokens [B K], and returns an op for the loop to wait on. Examples that
+            have ended drop out of those, so it is for a search of one example.
+        shares_context: `step` takes a context [B, ...] with a state [B K, ...], so beams do not copy the context.
+        fixed_shapes: keeps the examples that have ended, for a `step` that is compiled for each shape.
 
     Returns:
         `token_ids` [B, n_best, N], best first, with no end token and padded with -1, and their `lengths` and
-        `scores`. A row with fewer than `n_best` possible texts has scores of -1e30 for the rest.
+        `scores`. An example with fewer than `n_best` possible texts has scores of -1e30 for the rest.
     """
     lengths, beams = tf.cast(prompts.row_lengths(), tf.int32), options.beams
     rows = tf.size(lengths)
     limits = tf.maximum(per_row(options.max_new_tokens, rows, tf.int32), 1)
-    width, history = tf.maximum(tf.reduce_max(limits), 1), _right_aligned(prompts)
+    max_new_tokens, history = tf.maximum(tf.reduce_max(limits), 1), _right_aligned(prompts)
     log_probs, context, state = prefill(inputs, tf.maximum(tf.reduce_max(lengths + limits), 1))
 
-    draws = uniform_draws(options, rows, width) if options.samples else None
+    draws = uniform_draws(options, rows, max_new_tokens) if options.samples else None
 
     def advance(count: Tensor, active: _Active, log_probs: Tensor) -> _Active:
         own, own_limits = _of_rows(options, active.rows, rows), tf.gather(limits, active.rows)
         if own.repetition_penalty is not None or own.no_repeat_ngram:
-            written = tf.reshape(active.progress.live.token_ids, [-1, width])[:, :count]
-            text = tf.concat([tf.gather(history, tf.repeat(active.rows, beams)), written], axis=1)
+            generated = tf.reshape(active.progress.live.token_ids, [-1, max_new_tokens])[:, :count]
+            text = tf.concat([tf.gather(history, tf.repeat(active.rows, beams)), generated], axis=1)
             log_probs = discourage_repeats(log_probs, text, own, end_id)
         uniform = None if draws is None else tf.gather(draws[count], active.rows)
         chooser = Beams(own, own_limits, end_id) if beams > 1 else Sampling(own, own_limits, uniform, end_id)
@@ -92,12 +92,12 @@ def search(
         )
 
     def body(count: Tensor, active: _Active, found: Hypotheses) -> tuple[Tensor, _Active, Hypotheses]:
-        if not fixed_shapes:  # dropping rows copies the others, so it waits for an eighth of them
+        if not fixed_shapes:  # dropping examples copies the others, so it waits until an eighth have ended
             pays = 8 * tf.reduce_sum(tf.cast(active.progress.is_done, tf.int32)) >= tf.size(active.rows)
             active, found = tf.cond(
                 pays, lambda: (without_ended(active), _with_finished(found, active)), lambda: (active, found)
             )
-        # Until then a row that has ended is stepped on with the others, but never past its own limit.
+        # Until then an example that has ended keeps stepping with the others, but never past its own limit.
         index = tf.gather(lengths + tf.minimum(count, limits) - 1, tf.repeat(active.rows, beams))
         log_probs, state = step(active.tokens, index, active.state, active.context)
         return count + 1, advance(count, active._replace(state=state), log_probs), found
@@ -107,7 +107,7 @@ def search(
         log_probs, state = tf.gather(log_probs, of_beams), reorder(state, of_beams)
         context = context if shares_context else gather_rows(context, of_beams)
     active = advance(
-        tf.constant(0), _Active(tf.range(rows), _start(rows, width, options), None, state, context), log_probs
+        tf.constant(0), _Active(tf.range(rows), _start(rows, max_new_tokens, options), None, state, context), log_probs
     )
     start = tf.constant(1), active, active.progress.finished
     _, active, found = _loop(lambda _, now, __: ~tf.reduce_all(now.progress.is_done), body, start)
@@ -130,7 +130,7 @@ def _of_rows(options: Options, going: Tensor, rows: Tensor) -> Options:
 
 
 def _loop(condition: Callable, body: Callable, start: Any) -> Any:
-    """`tf.while_loop`, for tensors that keep the static shapes that they start with, but for their rows.
+    """`tf.while_loop`, for tensors that keep the static shapes that they start with, except for the batch axis.
 
     Nest no loop in it: TensorFlow would fold the first round's shapes into the inner loop as constants.
     """
@@ -143,12 +143,12 @@ def _loop(condition: Callable, body: Callable, start: Any) -> Any:
     return tf.while_loop(condition, shaped, start, shapes, parallel_iterations=1)
 
 
-def _start(rows: Tensor, width: Tensor, options: Options) -> Progress:
+def _start(rows: Tensor, max_new_tokens: Tensor, options: Options) -> Progress:
     """The beams are all alike at first, so only one of them counts."""
 
     def empty(count: int, best: float) -> Hypotheses:
         scores = tf.where(tf.range(count) == 0, best, IMPOSSIBLE)
-        return Hypotheses(tf.fill([rows, count, width], NO_TOKEN), tf.broadcast_to(scores, [rows, count]))
+        return Hypotheses(tf.fill([rows, count, max_new_tokens], NO_TOKEN), tf.broadcast_to(scores, [rows, count]))
 
     return Progress(empty(options.beams, 0.0), empty(options.beams, IMPOSSIBLE), tf.zeros([rows], tf.bool))
 

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from kzoo.data.dataset import Dataset, Metadata
-from kzoo.data.seq2seq_inputs import last_tokens, needed_width, source_inputs, with_end, with_start
+from kzoo.data.seq2seq_inputs import last_tokens, needed_length, source_inputs, with_end, with_start
 from kzoo.decoding import Options, search
 from kzoo.decoding.constraints import certainly
 from kzoo.errors import InputError, require_positive
@@ -142,7 +142,7 @@ class Seq2Seq(Generator):
             return array_inputs(self.backbone.config, ids, self.seq_len)
         is_cut = ids.row_lengths() + tokenizer.opens_texts >= self.seq_len
         ids = with_start(last_tokens(ids, tokenizer, self.seq_len) if self.keeps_end else ids, tokenizer)
-        return source_inputs(*with_end(ids, tokenizer, needed_width(ids, self.seq_len)), tokenizer), is_cut
+        return source_inputs(*with_end(ids, tokenizer, needed_length(ids, self.seq_len)), tokenizer), is_cut
 
     def search(self, ids: tf.RaggedTensor, options: Options, **hooks: Any) -> dict[str, Tensor]:
         tokenizer: Any = self.tokenizer

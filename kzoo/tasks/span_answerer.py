@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kzoo.data.answering import ANSWERING_SEQ_LEN, answer_places, answer_spans
+from kzoo.data.answering import ANSWERING_SEQ_LEN, answer_positions, answer_spans
 from kzoo.data.dataset import Metadata
 from kzoo.data.windows import DEFAULT_WINDOWS, Windows
 from kzoo.errors import InputError
@@ -112,7 +112,7 @@ class SpanAnswerer(Pointing):
             windows = self._slide(context, question)
             logits = self(windows.inputs)
             by_place = tf.transpose(_without_padding(logits, windows.inputs), (0, 2, 1))
-            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(answer_places(windows, spans), by_place)
+            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(answer_positions(windows, spans), by_place)
             losses = tf.math.segment_mean(tf.reduce_mean(losses, axis=1), windows.rows)
             return self._best(as_valid_utf8(context), windows, logits) | {"loss": losses}
 

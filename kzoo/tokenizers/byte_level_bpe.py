@@ -44,7 +44,7 @@ class ByteLevelBPE(Tokenizer):
     """Splits text into words as GPT-2 does, and merges each word's bytes. It covers any text.
 
     Args:
-        vocabulary: the tokens in the order of their ids, spelled as in a vocab.json, with `<|endoftext|>`.
+        vocabulary: the tokens in the order of their ids, written as in a vocab.json, with `<|endoftext|>`.
         merges: the lines of a merges.txt, such as "Ġ t", in the order learned.
         prefix_space: puts a space before each text, so that its first word gets the tokens that it has elsewhere.
         compose: normalises to NFC, as for ModernBERT.
@@ -74,14 +74,14 @@ class ByteLevelBPE(Tokenizer):
         self.prefix_space, self._merges = bool(prefix_space), "\n".join(merges)
         self.compose, self.space_after_added = compose, space_after_added
         self.split_digits, self.whole_words = split_digits, whole_words
-        is_published = bool(self.conventions.roles)  # such a vocabulary may leave rare bytes out
-        needed = [*(() if is_published else (END, *_BYTES)), *(merge.replace(" ", "") for merge in merges)]
+        is_pretrained = bool(self.conventions.roles)  # such a vocabulary may leave rare bytes out
+        needed = [*(() if is_pretrained else (END, *_BYTES)), *(merge.replace(" ", "") for merge in merges)]
         if missing := [token for token in needed if token not in self._vocabulary.ids]:
             raise InputError(f"The vocabulary lacks {missing[0]!r}. It needs {END}, each byte and each merge.")
         verbatim = self._verbatim = frozenset(added.token for added in self.conventions.added)
         if foreign := [x for x in self.tokens if x not in verbatim and (not x or set(x) - _BYTES.keys())]:
-            raise InputError(f"The token {foreign[0]!r:.60} is not spelled in GPT-2's characters for bytes.")
-        if not is_published:
+            raise InputError(f"The token {foreign[0]!r:.60} is not written in GPT-2's characters for bytes.")
+        if not is_pretrained:
             self.start_id = self.end_id = self.pad_id = self.token_to_id(END)
 
     @classmethod
@@ -161,7 +161,7 @@ class ByteLevelBPE(Tokenizer):
         made = {merge.replace(" ", "") for merge in self.merges} | _BYTES.keys() | self._verbatim
         return {token: id for token, id in self._vocabulary.ids.items() if token not in made}
 
-    def _spell(self, id: int) -> bytes:
+    def _token_bytes(self, id: int) -> bytes:
         token = self.id_to_token(id)
         return token.encode() if token in self._verbatim else bytes(map(_BYTES.__getitem__, token))
 

@@ -66,7 +66,7 @@ class Characters(Tokenizer):
         found = tf.strings.unicode_decode(texts, "UTF-8")
         known = sorted((ord(c), id) for id, c in enumerate([*self.characters, *_STAND_INS.values()]))
         codes, ids = (tf.constant(column, tf.int32) for column in zip(*known, strict=True))
-        place = tf.searchsorted(codes, found.values)  # never past the end, which is the highest code of all
+        position = tf.searchsorted(codes, found.values)  # never past the end, which is the highest code of all
         return found.with_values(
-            tf.where(tf.gather(codes, place) == found.values, tf.gather(ids, place), self.unknown_id)
+            tf.where(tf.gather(codes, position) == found.values, tf.gather(ids, position), self.unknown_id)
         )

@@ -89,7 +89,7 @@ def _highest(ranks: dict[bytes, int], max_characters: int) -> list[bytes]:
 
 
 def _blocks(texts: Iterable[str]) -> Iterator[list[str]]:
-    """The texts, grouped or cut into blocks of like size."""
+    """The texts, grouped or cut into blocks of similar size."""
     up_to_a_space = re.compile(rf".{{1,{_BLOCK_CHARACTERS}}}[^ \t\r\n]{{0,1000}}", re.DOTALL)
     parts: list[str] = []
     size = 0
@@ -154,65 +154,65 @@ def _alphabet(word_counts: Mapping[str, int]) -> list[str]:
 
 
 class _Words:
-    """The words' pieces as one linked list, indexed by pair, so that a merge visits only the places it changes."""
+    """The words' pieces as one linked list, indexed by pair, so that a merge visits only the positions it changes."""
 
     def __init__(self, word_counts: Iterable[tuple[Sequence[int], int]]) -> None:
         self.pieces = array("i", [_GAP])
-        self.weights = [0]  # at each place, the count of its word
+        self.weights = [0]  # at each position, the count of its word
         for word, count in word_counts:
             self.pieces.extend([*word, _GAP])
             self.weights += [count] * (len(word) + 1)
         self.before = array("i", range(-1, len(self.pieces) - 1))
         self.after = array("i", range(1, len(self.pieces) + 1))
 
-        # Where each pair starts. Merges leave stale places behind, which `_live_places` skips.
-        self.places: dict[Pair, array[int]] = {}
+        # Where each pair starts. Merges leave stale positions behind, which `_live_positions` skips.
+        self.positions: dict[Pair, array[int]] = {}
         self.queue: list[tuple[int, Pair]] = []  # by minus the count, as it was when last looked at
-        found = _no_places()
-        for place, pair in enumerate(zip(self.pieces, self.pieces[1:], strict=False)):
-            found[pair].append(place)
+        found = _no_positions()
+        for position, pair in enumerate(zip(self.pieces, self.pieces[1:], strict=False)):
+            found[pair].append(position)
         self._enqueue(found)
 
     def most_frequent_pairs(self) -> Iterator[Pair]:
         """Yields the pair that is now the most frequent, with ties going to older pieces, until none is left."""
         while self.queue:
             old_rank, pair = heapq.heappop(self.queue)
-            self.places[pair] = self._live_places(pair)
+            self.positions[pair] = self._live_positions(pair)
             rank = self._rank(pair)
             if rank == old_rank:
                 yield pair
             elif rank:
                 heapq.heappush(self.queue, (rank, pair))
             else:
-                del self.places[pair]
+                del self.positions[pair]
 
     def merge(self, left: int, right: int, merged: int) -> None:
         pieces, before, after = self.pieces, self.before, self.after
-        found = _no_places()
-        for place in self.places.pop((left, right)):
-            if pieces[place] != left:  # the middle of "aaa"
+        found = _no_positions()
+        for position in self.positions.pop((left, right)):
+            if pieces[position] != left:  # the middle of "aaa"
                 continue
-            previous, absorbed = before[place], after[place]
+            previous, absorbed = before[position], after[position]
             following = after[absorbed]
-            pieces[place], pieces[absorbed] = merged, _GAP
-            after[place], before[following] = following, place
+            pieces[position], pieces[absorbed] = merged, _GAP
+            after[position], before[following] = following, position
             found[pieces[previous], merged].append(previous)
-            found[merged, pieces[following]].append(place)
+            found[merged, pieces[following]].append(position)
         self._enqueue(found)
 
     def _enqueue(self, found: Mapping[Pair, "array[int]"]) -> None:
-        for pair, places in found.items():
+        for pair, positions in found.items():
             if _GAP not in pair:
-                self.places[pair] = places
+                self.positions[pair] = positions
                 heapq.heappush(self.queue, (self._rank(pair), pair))
 
     def _rank(self, pair: Pair) -> int:
-        return -sum(map(self.weights.__getitem__, self.places[pair]))
+        return -sum(map(self.weights.__getitem__, self.positions[pair]))
 
-    def _live_places(self, pair: Pair) -> "array[int]":
+    def _live_positions(self, pair: Pair) -> "array[int]":
         (left, right), pieces, after = pair, self.pieces, self.after
-        return array("i", [at for at in self.places[pair] if pieces[at] == left and pieces[after[at]] == right])
+        return array("i", [at for at in self.positions[pair] if pieces[at] == left and pieces[after[at]] == right])
 
 
-def _no_places() -> "defaultdict[Pair, array[int]]":
+def _no_positions() -> "defaultdict[Pair, array[int]]":
     return defaultdict(lambda: array("i"))

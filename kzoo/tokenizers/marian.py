@@ -60,10 +60,10 @@ class MarianPieces(Tokenizer):
         return around(self._added(), self._looked_up)(as_valid_utf8(texts)).ids
 
     def _looked_up(self, texts: tf.Tensor) -> Pieces:
-        # By spelling, since a character that one language's model lacks may still be in the vocabulary.
+        # Look pieces up as strings, since the vocabulary may have a character that this language's model lacks.
         pieces = tf_text.SentencepieceTokenizer(self._model, tf.string).tokenize(texts)
         ids = index_in(self.tokens, pieces.values)
         return Pieces(pieces.with_values(tf.where(ids < self.vocab_size, ids, self.unknown_id)), self._no_offsets)
 
-    def _spell(self, id: int) -> bytes:
+    def _token_bytes(self, id: int) -> bytes:
         return self.id_to_token(id).replace("▁", " ").encode()

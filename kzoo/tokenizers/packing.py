@@ -1,11 +1,11 @@
-"""Rows of ids to an encoder's fixed-length inputs, with core ops only."""
+"""Packs sequences of ids into an encoder's fixed-length inputs, with core ops only."""
 
 import tensorflow as tf
 
 from kzoo.errors import InputError
 
 
-def pack_rows(
+def pack_sequences(
     first: tf.RaggedTensor,
     second: tf.RaggedTensor | None,
     seq_len: int | tf.Tensor,
@@ -15,7 +15,7 @@ def pack_rows(
     pad_id: int,
     separators: int,
 ) -> dict[str, tf.Tensor]:
-    """Lays each row out as `start first end`, then `second end` if there is one, then padding.
+    """Lays each sequence out as `start first end`, then `second end` if there is one, then padding.
 
     There are as many end tokens between two texts as `separators` says.
     """
@@ -47,14 +47,14 @@ def _lengths(rows: tf.RaggedTensor) -> tf.Tensor:
 
 
 def _longest_first(first: tf.Tensor, second: tf.Tensor, room: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Each text may fill half the room, and what the other leaves. An odd place goes to the longer, else the second."""
+    """Each text may fill half the room, and what the other leaves. A spare position goes to the longer or second."""
     half = (room + tf.cast(first > second, tf.int32)) // 2
     first_kept = tf.minimum(first, tf.maximum(half, room - second))
     return first_kept, tf.minimum(second, room - first_kept)
 
 
 def _overwrite(token_ids: tf.Tensor, rows: tf.RaggedTensor, index: tf.Tensor, kept: tf.Tensor) -> tf.Tensor:
-    """Puts each row's id number `index` wherever that is one of its first `kept`."""
+    """Puts each sequence's id number `index` wherever that is one of its first `kept`."""
     inside = (index >= 0) & (index < kept)
     starts = tf.cast(rows.row_starts(), tf.int32)[:, None]
     values = tf.pad(tf.cast(rows.values, tf.int32), [[0, 1]])  # never empty, so that index 0 is always valid

@@ -54,7 +54,7 @@ def once_each(texts: tf.Tensor, stage: Stage) -> Pieces:
 
 
 def with_prefixes(texts: tf.Tensor, prefixed: tf.Tensor, stage: Stage) -> Pieces:
-    """`stage(prefixed)`, with the places of `texts`."""
+    """`stage(prefixed)`, with offsets into `texts`."""
     ids, ends = stage(prefixed)
     return Pieces(ids, lambda: ends() - tf.gather(byte_lengths(prefixed) - byte_lengths(texts), ids.value_rowids()))
 
@@ -87,11 +87,11 @@ def unless_whole(whole: Mapping[str, int], keys: tf.Tensor, texts: tf.Tensor, st
     is_whole = index < len(whole)
     inner, rows = stage(tf.where(is_whole, "", texts)), tf.where(is_whole)
     splits = inner.ids.row_splits + tf.pad(tf.cumsum(tf.cast(is_whole, tf.int64)), [[1, 0]])
-    places = tf.gather(splits, rows)
-    others = tf.where(tf.scatter_nd(places, tf.ones_like(places[:, 0]), splits[-1:]) == 0)
+    positions = tf.gather(splits, rows)
+    others = tf.where(tf.scatter_nd(positions, tf.ones_like(positions[:, 0]), splits[-1:]) == 0)
 
     def woven(for_whole: tf.Tensor, for_others: tf.Tensor) -> tf.Tensor:
-        return tf.scatter_nd(tf.concat([places, others], 0), tf.concat([for_whole, for_others], 0), splits[-1:])
+        return tf.scatter_nd(tf.concat([positions, others], 0), tf.concat([for_whole, for_others], 0), splits[-1:])
 
     ids = woven(tf.gather(list(whole.values()), tf.gather_nd(index, rows)), inner.ids.values)
     return Pieces(
@@ -101,7 +101,7 @@ def unless_whole(whole: Mapping[str, int], keys: tf.Tensor, texts: tf.Tensor, st
 
 
 def pattern_for(tokens: Sequence[AddedToken]) -> str:
-    """The longest wins where several start at one place."""
+    """The longest wins where several start at one position."""
     spaces, longest_first = f"[{SPACE}]*", sorted(tokens, key=lambda added: -len(added.token))
     return "|".join(spaces * added.lstrip + re.escape(added.token) + spaces * added.rstrip for added in longest_first)
 
@@ -132,11 +132,14 @@ def _is_visible() -> np.ndarray:
 
 
 def located(texts: tf.Tensor, pieces: Pieces) -> Located:
-    """A token starts at the first character after the token before it that is visible. Tokens that end in the
-    same character share a start."""
+    """Where tokens are in their texts, in characters as Python counts them.
+
+    A token starts at the first visible character after the token before it. Tokens that end in the same character
+    share a start.
+    """
     codes, byte_starts = tf.strings.unicode_decode_with_offsets(texts, "UTF-8")
     rows, before = pieces.ids.value_rowids(), tf.cumsum(byte_lengths(texts), exclusive=True)
-    # Until the last line, places count through the whole batch.
+    # Until the last line, offsets count through the whole batch.
     ends = count_below(
         byte_starts.values + tf.gather(before, codes.value_rowids()), pieces.ends() + tf.gather(before, rows)
     )

@@ -89,13 +89,13 @@ class SentencePiece(Tokenizer):
         ids = sentencepiece_ids(self._graph_model, as_valid_utf8(texts))
         return ids.with_values(tf.where(ids.values == self.vocab_size, self.unknown_id, ids.values))
 
-    def _spell(self, id: int) -> bytes:
+    def _token_bytes(self, id: int) -> bytes:
         token = self.id_to_token(id)
         return bytes.fromhex(token[3:5]) if self._types[id] == _TYPES.BYTE else token.replace(_SPACE, " ").encode()
 
     @functools.cached_property
     def _graph_model(self) -> bytes:
-        """The model, changed so that a special token's spelling is that token, and "▁" is not a space."""
+        """The model, changed so that a special token's text is that token, and "▁" is not a space."""
         proto = ModelProto.FromString(self._model)
         if proto.trainer_spec.byte_fallback:
             proto.normalizer_spec.escape_whitespaces = False
@@ -117,6 +117,6 @@ def _sample(texts: Iterable[str], size: int) -> list[str]:
     for seen, stretch in enumerate(stretches):
         if seen < size:
             sample.append(stretch)
-        elif (place := draw.randrange(seen + 1)) < size:
-            sample[place] = stretch
+        elif (position := draw.randrange(seen + 1)) < size:
+            sample[position] = stretch
     return sample

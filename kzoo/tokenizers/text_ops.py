@@ -35,7 +35,7 @@ def cut_around(texts: tf.Tensor, pattern: str) -> tf.RaggedTensor:
 
 
 def index_in(distinct: Sequence[str], strings: tf.Tensor) -> tf.Tensor:
-    """Each string's place among `distinct`, or a higher number. Unlike a table, this needs no initialising."""
+    """Each string's index in `distinct`, or a higher number. Unlike a table, this needs no initialising."""
     return tf.unique(tf.concat([tf.constant(list(distinct), tf.string), strings], 0))[1][len(distinct) :]
 
 
@@ -68,7 +68,9 @@ def substrings(texts: tf.Tensor, rows: tf.Tensor, starts: tf.Tensor, ends: tf.Te
     codes = tf.strings.unicode_decode(texts, "UTF-8")
     first, last = tf.gather(codes.row_splits, rows), tf.gather(codes.row_splits, rows + 1)
     starts, ends = (tf.clip_by_value(first + tf.cast(x, tf.int64), first, last) for x in (starts, ends))
-    places = tf.ragged.range(starts, tf.maximum(starts, ends))
+    positions = tf.ragged.range(starts, tf.maximum(starts, ends))
     return tf.raw_ops.UnicodeEncode(
-        input_values=tf.gather(codes.values, places.values), input_splits=places.row_splits, output_encoding="UTF-8"
+        input_values=tf.gather(codes.values, positions.values),
+        input_splits=positions.row_splits,
+        output_encoding="UTF-8",
     )

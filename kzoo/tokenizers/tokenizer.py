@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.errors import InputError
-from kzoo.tokenizers.packing import pack_rows
+from kzoo.tokenizers.packing import pack_sequences
 from kzoo.tokenizers.pieces import Located, Pieces, located
 from kzoo.tokenizers.text_ops import as_valid_utf8
 from kzoo.tokenizers.vocabulary import AddedToken, Conventions, Vocabulary
@@ -28,7 +28,7 @@ class Tokenizer(keras.layers.Layer):
     """Turns text into ids, in Python or in a graph. A layer with no weights.
 
     A kind of tokenizer sets `kind`, `files` and its special ids, and implements `assets`, `_from_assets`, and
-    `_tokenize` or, if it can tell where its tokens stand, `_pieces`. `conventions` are a published tokenizer's.
+    `_tokenize` or, if it can tell its tokens' offsets, `_pieces`. `conventions` are a pretrained tokenizer's.
     """
 
     kind: ClassVar[str]
@@ -41,7 +41,7 @@ class Tokenizer(keras.layers.Layer):
     unknown_id: int | None = None
     mask_id: int | None = None
     _decoder_start_id: int | None = None
-    prefix_space = False  # whether a text's first word is spelled with a space before it, like the others
+    prefix_space = False  # whether a text's first word has a space before it, like the others
     copy_places = 0  # how far into a source `for_copying` numbers the words that the vocabulary lacks
     word_pattern = r"[\pL\pM]+"  # what `with_words` can make a token of
     _options: ClassVar[tuple[str, ...]] = ()  # attributes that are stored, unless they are None
@@ -81,7 +81,7 @@ class Tokenizer(keras.layers.Layer):
         return self.decoder_start_id != self.start_id
 
     def for_targets(self) -> "Tokenizer":
-        """The tokenizer of a translator's targets. Keras would follow a property as it loads, round and round."""
+        """The tokenizer of a translator's targets. As a property it would send Keras's loader into a loop."""
         return self
 
     @property
@@ -98,11 +98,11 @@ class Tokenizer(keras.layers.Layer):
     def spellings(self) -> list[bytes]:
         """The bytes that each id stands for in generated text, where a special token stands for none."""
         special = set(self.special_ids)
-        return [b"" if id in special else self._spell(id) for id in range(self.vocab_size)]
+        return [b"" if id in special else self._token_bytes(id) for id in range(self.vocab_size)]
 
     @property
     def continues_word(self) -> np.ndarray:
-        """For each id, whether its token goes on with the word before it: bool [vocab_size]."""
+        """For each id, whether its token continues the word before it: bool [vocab_size]."""
         return np.array([not spelling[:1].isspace() for spelling in self.spellings()])
 
     @property
@@ -115,12 +115,12 @@ class Tokenizer(keras.layers.Layer):
         return self._vocabulary.id_of(token)
 
     def id_to_token(self, id: int) -> str:
-        """As the vocabulary spells it."""
+        """The token as it is written in the vocabulary."""
         return self._vocabulary.token_of(int(id))
 
     def readable(self, id: int) -> str:
         """A token as a person would write it, with no marks for spaces or bytes."""
-        return self._spell(id).decode(errors="replace").strip()
+        return self._token_bytes(id).decode(errors="replace").strip()
 
     @_no_autograph
     def __call__(self, texts: Any, **kwargs: Any) -> Any:
@@ -152,14 +152,14 @@ class Tokenizer(keras.layers.Layer):
         return rows
 
     def decode(self, ids: Any) -> Any:
-        """A string for each row of ids, with special tokens spelled out. One row, or `[]`, gives one string."""
+        """A string for each sequence of ids, special tokens included. One sequence, or `[]`, gives one string."""
         if isinstance(ids, tf.RaggedTensor):
             return [self.decode(row) for row in ids.to_list()]
         if tf.is_tensor(ids):
             ids = ids.numpy()
         if np.ndim(ids[:1]) > 1:
             return [self.decode(row) for row in ids]
-        text = b"".join(self._spell(int(id)) for id in ids).decode(errors="replace")
+        text = b"".join(self._token_bytes(int(id)) for id in ids).decode(errors="replace")
         return text.removeprefix(" ") if self.prefix_space else text
 
     @_no_autograph
@@ -168,10 +168,10 @@ class Tokenizer(keras.layers.Layer):
     ) -> tf.Tensor:
         """Ids [batch, None] to valid UTF-8 [batch], in the graph, leaving out special tokens and ids out of range.
 
-        Text that is `continuing` another keeps its first space. `with_special` spells special tokens out.
-        Given each row's source, in `sources` [batch], the ids of `for_copying` are its words.
+        Text that is `continuing` another keeps its first space. `with_special` keeps the special tokens.
+        With `sources` [batch], the ids that `for_copying` put past the vocabulary become the source's words.
         """
-        spellings = map(self._spell, range(self.vocab_size)) if with_special else self.spellings()
+        spellings = map(self._token_bytes, range(self.vocab_size)) if with_special else self.spellings()
         table, values = tf.constant([*spellings, b""]), tf.cast(ids.values, tf.int32)
         pieces = tf.gather(table, tf.where((values >= 0) & (values < self.vocab_size), values, self.vocab_size))
         if sources is not None and self.copy_places:
@@ -189,8 +189,11 @@ class Tokenizer(keras.layers.Layer):
         return located(texts, self._pieces(texts))
 
     def for_copying(self, sources: Any, *others: Any) -> list[tf.RaggedTensor]:
-        """The ids of sources [batch] and of their targets, in which a word that the vocabulary lacks and the row's
-        source has is `vocab_size` plus its first place there. Only `Words` lacks words."""
+        """The ids of sources [batch] and of their targets, for a model with a copy mechanism.
+
+        An unknown word that is in the example's source becomes `vocab_size` plus its first position there. Only
+        `Words` has unknown words.
+        """
         return [self(sources), *map(self.for_targets(), others)]
 
     def with_words(self, words: Sequence[Sequence[int]]) -> Self:
@@ -213,14 +216,14 @@ class Tokenizer(keras.layers.Layer):
         if pair_ids is not None and not ids.shape[:1].is_compatible_with(pair_ids.shape[:1]):
             raise InputError(f"Each text needs one pair, but there are {ids.shape[0]} and {pair_ids.shape[0]}.")
         markers = {"start_id": self.start_id, "end_id": self.end_id, "pad_id": self.pad_id}
-        packed = pack_rows(ids, pair_ids, seq_len, separators=self.conventions.pair_separators, **markers)
+        packed = pack_sequences(ids, pair_ids, seq_len, separators=self.conventions.pair_separators, **markers)
         return packed if self.conventions.marks_segments else packed | {"segment_ids": 0 * packed["segment_ids"]}
 
     def settings(self) -> dict[str, Any]:
         """The kind and its options, as JSON."""
         options = {name: getattr(self, name) for name in self._options if getattr(self, name) is not None}
-        published = {} if self.conventions == Conventions() else {"conventions": self.conventions.as_json()}
-        return {"kind": self.kind, **options, **published}
+        pretrained = {} if self.conventions == Conventions() else {"conventions": self.conventions.as_json()}
+        return {"kind": self.kind, **options, **pretrained}
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {name: value for name, value in self.settings().items() if name != "kind"}
@@ -271,8 +274,8 @@ class Tokenizer(keras.layers.Layer):
     def _pieces(self, texts: tf.Tensor) -> Pieces:
         self._no_offsets()
 
-    def _copied(self, sources: tf.Tensor, rows: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
-        """The spelling of the token at each of `places` in its row's source; nothing where there is none."""
+    def _copied(self, sources: tf.Tensor, rows: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
+        """The text of the token at each of `positions` in its example's source, or "" where there is none."""
         raise NotImplementedError
 
     def _no_offsets(self) -> NoReturn:
@@ -282,7 +285,7 @@ class Tokenizer(keras.layers.Layer):
         """The added tokens' ids: all, or those that are looked for after normalisation, or before."""
         return {x: self.token_to_id(x.token) for x in self.conventions.added if normalized in (None, x.normalized)}
 
-    def _spell(self, id: int) -> bytes:
+    def _token_bytes(self, id: int) -> bytes:
         return self.id_to_token(id).encode()
 
     @functools.cached_property
@@ -309,5 +312,5 @@ def _is_one(texts: Any) -> bool:
 def _as_bytes(text: Any) -> bytes:
     if not isinstance(text, str | bytes):
         raise InputError(f"A tokenizer takes strings, not {text!r:.60}.")
-    # A lone surrogate becomes invalid UTF-8, which no row fails on.
+    # A lone surrogate becomes invalid UTF-8, which every tokenizer accepts.
     return text.encode(errors="surrogatepass") if isinstance(text, str) else text

@@ -91,7 +91,7 @@ class Unigram(Tokenizer):
             ),
         )
 
-    def _spell(self, id: int) -> bytes:
+    def _token_bytes(self, id: int) -> bytes:
         return self.id_to_token(id).replace(_SPACE, " ").encode()
 
     @functools.cached_property

@@ -52,6 +52,8 @@ class AddedToken:
 
 @dataclasses.dataclass(frozen=True)
 class Conventions:
+    """What a pretrained tokenizer defines besides its vocabulary."""
+
     roles: dict[str, str] = dataclasses.field(default_factory=dict)  # a token for some of `ROLES`
     added: tuple[AddedToken, ...] = ()
     pair_separators: int = 1  # the end tokens between the texts of a pair

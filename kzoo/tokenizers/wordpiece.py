@@ -173,7 +173,7 @@ class WordPiece(Tokenizer):
 
         return Pieces(ids, ends)
 
-    def _spell(self, id: int) -> bytes:
+    def _token_bytes(self, id: int) -> bytes:
         return f" {self.id_to_token(id)}".removeprefix(" " + CONTINUATION).encode()
 
     @functools.cached_property

@@ -84,20 +84,20 @@ class Words(Tokenizer):
         keys = [tf.strings.as_string(side.value_rowids()) + " " + side.values for side in sides]
         distinct, index = tf.unique(tf.concat(keys, 0))
         indices = tf.split(index, tf.stack([tf.size(key) for key in keys]), num=len(keys))
-        places = tf.cast(tf.ragged.range(sides[0].row_lengths()).values, tf.int32)
-        first = tf.math.unsorted_segment_min(places, indices[0], tf.size(distinct))  # the most int32 if it has none
+        positions = tf.cast(tf.ragged.range(sides[0].row_lengths()).values, tf.int32)
+        first = tf.math.unsorted_segment_min(positions, indices[0], tf.size(distinct))  # the most int32 if it has none
 
         def numbered(side: tf.RaggedTensor, index: tf.Tensor) -> tf.RaggedTensor:
-            ids, place = index_in(self.tokens, side.values), tf.gather(first, index)
-            outside = tf.where(place < self.copy_places, self.vocab_size + place, self.unknown_id)
+            ids, position = index_in(self.tokens, side.values), tf.gather(first, index)
+            outside = tf.where(position < self.copy_places, self.vocab_size + position, self.unknown_id)
             return side.with_values(tf.where(ids < self.vocab_size, ids, outside))
 
         return list(map(numbered, sides, indices))
 
-    def _copied(self, sources: tf.Tensor, rows: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    def _copied(self, sources: tf.Tensor, rows: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
         words = self._words(sources)
-        is_word = (places >= 0) & (places < tf.cast(tf.gather(words.row_lengths(), rows), tf.int32))
-        index = tf.where(is_word, tf.cast(tf.gather(words.row_starts(), rows), tf.int32) + places + 1, 0)
+        is_word = (positions >= 0) & (positions < tf.cast(tf.gather(words.row_lengths(), rows), tf.int32))
+        index = tf.where(is_word, tf.cast(tf.gather(words.row_starts(), rows), tf.int32) + positions + 1, 0)
         found = tf.gather(tf.concat([[""], words.values], 0), index)
         joins = tf.strings.regex_full_match(found, _JOINS_LEFT)
         return tf.where(joins | ~is_word, found, " " + found)
@@ -128,7 +128,7 @@ class Words(Tokenizer):
 
         return composed(as_valid_utf8(texts), lambda texts: by_parts(cut_around(texts, _TOKEN), find))
 
-    def _spell(self, id: int) -> bytes:
+    def _token_bytes(self, id: int) -> bytes:
         token = self.id_to_token(id)
         return (token if re.fullmatch(_JOINS_LEFT, token) else f" {token}").encode()
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from kzoo.errors import InputError
 
-_SHARE_OF_RUN = 0.06  # the paper's base model averages over about its last 6,000 steps of 100,000
+_FRACTION_OF_RUN = 0.06  # the paper's base model averages over about its last 6,000 steps of 100,000
 
 
 class Averaging(keras.callbacks.Callback):
@@ -35,7 +35,7 @@ class Averaging(keras.callbacks.Callback):
         run = self.model.run
         if run.end is None:
             raise InputError("Averaging needs to know the run's length: give fit steps_per_epoch.")
-        every = self.every or max(1, round(_SHARE_OF_RUN * (run.end - run.start) / max(1, self.count - 1)))
+        every = self.every or max(1, round(_FRACTION_OF_RUN * (run.end - run.start) / max(1, self.count - 1)))
         planned = range(run.end - (self.count - 1) * every, run.end + 1, every)
         if not set(self.steps) <= set(planned):  # the run has grown
             self.steps, self.sums = [], []

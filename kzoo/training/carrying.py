@@ -1,8 +1,8 @@
-"""State that each row of a batch hands on to the same row of the next, as a recurrent language model's does.
+"""State that each sequence of a batch passes to the same sequence of the next, as in a recurrent language model.
 
-Such a batch has `row_ids` and `row_count` [B] among its inputs, which go with a row to its replica and its micro-batch.
-The state is kept for the whole batch, so it does not depend on how that is divided. Each part fills in its own rows,
-and the parts add up as any term does.
+Such a batch has the inputs `row_ids` and `row_count` [B], which go with a sequence to its replica and its micro-batch.
+The state is kept for the whole batch, so it does not depend on how that is divided. Each part fills in its own
+sequences, and the parts add up as any term does.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ CARRIED = "carried_state"  # the name of the input, the output and the term
 
 
 def rows_in_order(inputs: Any) -> int:
-    """How many rows the whole batch has, from a replica's part of it; 0 if they do not read on."""
+    """The size of the whole batch, from a replica's part of it. It is 0 if the batch carries no state."""
     return (
         int(tf.reduce_max(tf.pad(inputs["row_count"], [[0, 1]])))
         if isinstance(inputs, dict) and "row_count" in inputs

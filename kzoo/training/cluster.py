@@ -36,8 +36,8 @@ def from_all_workers(strategy: tf.distribute.Strategy, *values: float) -> np.nda
 def _gatherer(strategy: tf.distribute.Strategy) -> Callable[[tf.Tensor], tf.Tensor]:
     def replica(row: tf.Tensor) -> tf.Tensor:
         context = tf.distribute.get_replica_context()
-        place = tf.one_hot(context.replica_id_in_sync_group, context.num_replicas_in_sync, dtype=tf.float64)
-        return context.all_reduce("SUM", place[:, None] * row)
+        position = tf.one_hot(context.replica_id_in_sync_group, context.num_replicas_in_sync, dtype=tf.float64)
+        return context.all_reduce("SUM", position[:, None] * row)
 
     return tf.function(
         lambda row: strategy.experimental_local_results(strategy.run(replica, (row,)))[0], autograph=False

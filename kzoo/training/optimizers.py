@@ -126,13 +126,13 @@ class Muon(_Moments):
     """Muon (Jordan et al. 2024) for hidden kernels, and Adam for the rest.
 
     A kernel's Nesterov momentum is orthogonalised, in float32, and scaled to the size of an Adam update
-    (Liu et al. 2025), so that one rate serves both. A kernel of more than two axes counts as a matrix with
-    its last axis for columns.
+    (Liu et al. 2025), so that one learning rate serves both. A kernel of more than two axes counts as a matrix
+    with its last axis for columns.
 
     Args:
         momentum: the kernels' momentum; `beta_1` and `beta_2` are Adam's.
         adam_pattern: weights whose path matches go to Adam, as do all vectors.
-        adam_rate_ratio: Adam's rate over the kernels'.
+        adam_rate_ratio: Adam's learning rate divided by that of the kernels.
     """
 
     def __init__(
@@ -172,8 +172,8 @@ class Muon(_Moments):
 
 
 def _taking_turns(function: Callable[[Tensor], Tensor], x: Tensor, turn: int) -> Tensor:
-    """`function(x)`, which one replica computes for all if they are CPUs. An accelerator repeats it sooner than it
-    could send it."""
+    """`function(x)`, which one replica computes for all if they are CPUs. For an accelerator, computing it again is
+    faster than receiving it."""
     context = tf.distribute.get_replica_context()
     is_shared = context is not None and context.num_replicas_in_sync > 1
     if not is_shared or any("CPU" not in device for device in context.strategy.extended.worker_devices):

@@ -13,7 +13,7 @@ from kzoo.mode import ModePolicy
 
 def choose_precision(precision: str = "auto", layers: Iterable[keras.layers.Layer] = ()) -> tuple[str, str]:
     """A policy's name and the reason for it. "auto" takes bfloat16 only where the hardware has it, and on a CPU not
-    for recurrent `layers`, whose small products would cast their weights at every token."""
+    for recurrent `layers`, whose small matrix multiplications would cast their weights at every token."""
     if precision not in PRECISIONS:
         raise InputError(f"There is no precision {precision!r}. Choose from {', '.join(PRECISIONS)}.")
     if precision != "auto":

@@ -1,4 +1,4 @@
-"""Where a model stands in its training."""
+"""How far a model's training has come."""
 
 import dataclasses
 from typing import Any

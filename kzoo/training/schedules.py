@@ -12,14 +12,14 @@ from kzoo.errors import InputError
 @keras.saving.register_keras_serializable(package="kzoo")
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """A factor on the optimizer's rate, which callbacks remain free to set. `fit` tells it the run's length.
+    """A factor on the optimizer's learning rate, which callbacks may still set. `fit` tells it the run's length.
 
     Args:
         shape: what follows the warm-up. "linear" and "cosine" fall to zero at the end of the run,
             "inverse_sqrt" falls with the root of the step, "warmup_flat_decay" stays flat and then falls
             in a line, and "constant" stays flat.
-        warmup: how long the rate takes to rise: a share of the run if below 1, else a number of steps.
-        decay: the share of the run over which "warmup_flat_decay" falls.
+        warmup: how long the learning rate takes to rise: a fraction of the run if below 1, else a number of steps.
+        decay: the fraction of the run over which "warmup_flat_decay" falls.
     """
 
     shape: str = "linear"

@@ -27,7 +27,7 @@ class _Stateful(Protocol):
 
 
 def take_snapshot(model: Any, callbacks: list[keras.callbacks.Callback]) -> Folder:
-    """There is no random state, and no place in the data, to keep: both follow from the step."""
+    """There is no random state, and no position in the data, to keep: both follow from the step."""
     config, assets = model.describe()
     config["training"] = {
         "step": model.run.step,

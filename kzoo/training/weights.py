@@ -43,7 +43,7 @@ def named_layers(model: keras.layers.Layer) -> dict[str, keras.layers.Layer]:
 
 
 def kzoo_layers(model: keras.layers.Layer, but: type | tuple[type, ...] = ()) -> list[keras.layers.Layer]:
-    """kzoo's own layers, `but` for some kinds, and those of Keras that they are made of."""
+    """kzoo's own layers, except the kinds in `but`, and the Keras layers that they are made of."""
     own = [x for x in named_layers(model).values() if type(x).__module__.startswith("kzoo.") and not isinstance(x, but)]
     return list({id(part): part for layer in own for part in named_layers(layer).values()}.values())
 
@@ -72,7 +72,7 @@ def set_arrays(variables: Mapping[str, keras.Variable], arrays: Mapping[str, Any
 
 def require_fit(variables: Mapping[str, Any], arrays: Mapping[str, Any], source: str) -> None:
     """Missing, unused and misshapen arrays are reported together."""
-    faults = {
+    errors = {
         "missing": [name for name in variables if name not in arrays],
         "unused": [name for name in arrays if name not in variables],
         "misshapen": [
@@ -81,7 +81,7 @@ def require_fit(variables: Mapping[str, Any], arrays: Mapping[str, Any], source:
             if name in arrays and arrays[name].shape != tuple(variable.shape)
         ],
     }
-    if report := "; ".join(f"{len(found)} {kind} ({', '.join(found[:4])})" for kind, found in faults.items() if found):
+    if report := "; ".join(f"{len(found)} {kind} ({', '.join(found[:4])})" for kind, found in errors.items() if found):
         raise InputError(f"The weights in {source} do not fit the model: {report}.")
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import kzoo
 from kzoo.data import masked_lm
-from kzoo.data.masked_lm import packed_rows
+from kzoo.data.masked_lm import packed_sequences
 from tests import toys
 
 PAD, UNK, CLS, SEP, MASK = range(5)
@@ -62,7 +62,7 @@ def test_any_chunk_becomes_framed_pieces(tokenizer, documents, data):
     ids = [id for piece in pieces for id in (CLS, *piece, SEP)]
     numbers = [number for number, piece in enumerate(pieces, 1) for _ in range(len(piece) + 2)]
     filler = [0] * (10 - len(ids))
-    row = packed_rows(tf.constant([chunk]), tokenizer)
+    row = packed_sequences(tf.constant([chunk]), tokenizer)
     assert_equal(
         row,
         {
