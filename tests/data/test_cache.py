@@ -29,8 +29,8 @@ def test_it_holds_every_document_in_order(corpus_file, tokenizer, tmp_path, monk
 
 
 def test_it_is_reused_until_the_text_or_the_tokenizer_changes(tokenizer, tmp_path, monkeypatch):
-    builds, build = [], cache_module._build
-    monkeypatch.setattr(cache_module, "_build", lambda *args: builds.append(1) or build(*args))
+    builds, build = [], cache_module._build_documents
+    monkeypatch.setattr(cache_module, "_build_documents", lambda *args: builds.append(1) or build(*args))
     path = tmp_path / "a.txt"
 
     def tokens(text, tokenizer):
