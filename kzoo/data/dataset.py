@@ -148,7 +148,8 @@ class Dataset(SeekableDataset):
     def facts(self, values: Mapping[str, Any]) -> None:
         known = {name: value for name, value in values.items() if name in vars(self.metadata)}
         extra = {name: value for name, value in values.items() if name not in known}
-        self.metadata = Metadata(**{"task": self.metadata.task, "extra": extra} | known)
+        fields: dict[str, Any] = {"task": self.metadata.task, "extra": extra} | known
+        self.metadata = Metadata(**fields)
 
     def from_step(self, step: int) -> "Dataset":
         """The training batches from that step on, epoch after epoch."""
