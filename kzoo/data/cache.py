@@ -34,6 +34,9 @@ SHARD_TOKENS = 2**18
 HELD_OUT_FRACTION, HELD_OUT_TOKENS = 0.05, 250_000  # whichever is less
 _LAYOUT = 1  # part of the key: a change of layout rebuilds caches
 _INDEX = "index.json"
+# Raise this when the readers come to read some file differently. Caches are then rebuilt under the same key, so runs
+# still resume.
+_READERS = 2
 _BATCH_CHARACTERS = 2**18
 
 
@@ -96,7 +99,7 @@ def cached(
         if not _open(folder, key):  # another run may have held the lock
             log.info("Tokenizing into %s", folder)
             with staged_folder(folder) as staging:
-                write_files(staging, {_INDEX: json.dumps(build(staging)).encode()})
+                write_files(staging, {_INDEX: json.dumps(build(staging) | {"readers": _READERS}).encode()})
     return _open(folder, key)
 
 
@@ -114,6 +117,8 @@ def _open(folder: str, key: str) -> list[TokenCache]:
     """The parts of a cache; none if it is absent or not whole."""
     try:
         index = json.loads(read_file(os.path.join(folder, _INDEX)))
+        if not isinstance(index, dict) or index.pop("readers", None) != _READERS:
+            return []
         parts = [TokenCache(os.path.join(folder, f"{name}-"), **index[name], fingerprint=key + name) for name in index]
         shards = [(f"{p.prefix}{n}", size * p.dtype.itemsize) for p in parts for n, size in enumerate(p.shard_sizes)]
         with ThreadPoolExecutor(16) as pool:

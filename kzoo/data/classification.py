@@ -39,7 +39,7 @@ def classification(
     """One pass over labelled texts or pairs, padded only as far as each batch needs.
 
     Args:
-        data: files, or `Examples` already read.
+        data: files, a DataFrame, a dictionary of columns, or `Examples` already read.
         labels: the classifier's labels, which fix the order of the classes. By default, those found, sorted as
             numbers if they all are, and otherwise as text.
         target: one "label" for each example, several "labels", or a "number".

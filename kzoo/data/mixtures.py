@@ -14,7 +14,7 @@ from kzoo.data.chunks import Chunks
 from kzoo.data.dataset import Dataset, Metadata
 from kzoo.errors import InputError, require_positive, require_seq_len
 from kzoo.io import Corpus, ParallelText, Source
-from kzoo.io.sources import split_sources
+from kzoo.io.sources import Columns, split_sources
 from kzoo.tokenizers import Tokenizer
 
 Text = Source | Corpus | TokenCache
@@ -31,7 +31,7 @@ def weighted_sources(text: Any, weights: Sequence[float] | None, training: bool 
         return list(text) if are_open else [text]
     if not training:
         raise InputError("weights are for training: evaluation counts every example once.")
-    sources = split_sources(text) if isinstance(text, str | os.PathLike) else list(text)
+    sources = split_sources(text) if isinstance(text, str | os.PathLike | Columns) else list(text)
     if len(sources) != len(weights):
         raise InputError(f"There are {len(sources)} sources and {len(weights)} weights. Give one weight for each.")
     if not all(0 < weight < math.inf for weight in weights):

@@ -18,7 +18,7 @@ from kzoo.data.mixtures import taking_turns, weighted_sources
 from kzoo.data.parallel_cache import count_lengths, find_pairs, tokenize_pairs
 from kzoo.data.seq2seq_inputs import last_tokens, pair_batch, with_start
 from kzoo.errors import InputError, require_positive, require_seq_len
-from kzoo.io import ParallelText, Source
+from kzoo.io import ParallelText, ReadOptions, Source
 from kzoo.io.text.parallel import Pair
 from kzoo.tokenizers import Tokenizer
 
@@ -49,11 +49,12 @@ def translation(
     source_prefix: str = "",
     seed: int = 0,
     cache_dir: str | os.PathLike | None = None,
+    options: ReadOptions | None = None,
 ) -> Dataset:
     """Pairs of similar length, in a few shapes of batch. The batch at step n depends on `seed` and n alone.
 
     Args:
-        data: tables with two columns of text, or a `kzoo.io.ParallelText`; or several of them.
+        data: a file, a DataFrame or a dictionary with two columns of text, or a `kzoo.io.ParallelText`; or several.
         seq_len: training leaves out a pair with a longer side, its end token counted.
         batch_tokens: the most tokens on a batch's longer side, padding included.
         batch_size: a number of pairs, in place of `batch_tokens`.
@@ -64,11 +65,12 @@ def translation(
         weights: each source's fraction of the pairs.
         fixed_shapes: gives all batches one shape, as a TPU needs.
         source_prefix: the model's.
+        options: how to read the tables.
     """
     require_positive(batch_tokens=batch_tokens, batch_size=1 if batch_size is None else batch_size)
     require_seq_len(seq_len)
     texts = [
-        x if isinstance(x, ParallelText | TokenCache) else ParallelText(x)
+        x if isinstance(x, ParallelText | TokenCache) else ParallelText(x, options=options or ReadOptions())
         for x in weighted_sources(data, weights, training)
     ]
     turns = max((x.turns or 0 for x in texts if isinstance(x, ParallelText)), default=0)

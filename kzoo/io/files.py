@@ -48,13 +48,14 @@ def reading(path: str) -> Iterator[None]:
 
 @dataclass
 class File:
-    """A file that a source names."""
+    """A file that a source names, or a table in memory that stands in for one."""
 
     path: str  # For a member of an archive: x.tar.gz/inner/name.
     size: int
     open_stored: Callable[[], AbstractContextManager[Any]]
     found_under: str | None = None  # The folder, archive or glob that led here; None if the user named the file.
     position: int = 0  # How many of the stored bytes the latest reader has passed.
+    columns: list[tuple[str, list[Any]]] | None = None  # The names and cells of a table in memory.
 
     @classmethod
     def at(cls, path: str, found_under: str | None = None) -> "File":
@@ -69,6 +70,8 @@ class File:
     @contextmanager
     def open(self) -> Iterator["io.BufferedReader[Any] | gzip.GzipFile"]:
         """The content, decompressed."""
+        if self.columns:
+            raise InputError("This input must be a file, and not a table in memory.")
         with reading(self.path), self.open_stored() as stored:
             stream = io.BufferedReader(_Tracked(stored, self), BUFFER_BYTES)
             yield gzip.GzipFile(fileobj=stream) if stream.peek(2).startswith(GZIP_MAGIC) else stream
@@ -83,7 +86,8 @@ class _Tracked(io.RawIOBase):
 
     def __init__(self, stored: Any, file: File) -> None:
         self._stored, self._file, self._position = stored, file, 0
-        self._read = getattr(stored, "read1", stored.read)  # read1 does not wait for a pipe to fill the buffer.
+        # read1 does not wait for a pipe to fill the buffer.
+        self._read = stored.read1 if isinstance(stored, io.BufferedIOBase) else stored.read
 
     def readable(self) -> bool:
         return True

@@ -1,7 +1,7 @@
 """What the readers tell the user about the choices they made."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import islice
 
 logger = logging.getLogger("kzoo")
@@ -13,6 +13,13 @@ def listing(items: Collection[object], limit: int = 12) -> str:
     """The first few items, for a message."""
     more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
     return ", ".join(str(item) for item in islice(items, limit)) + more
+
+
+def show_start(name: str, rows: Sequence[Sequence[object]], count: int | None = None) -> None:
+    """Logs the first rows as they were read, so that a wrong reading shows before any training."""
+    lines = [" | ".join(repr(str(x)[:80]) + "..." * (len(str(x)) > 80) for x in row) for row in rows[:2]]
+    size = "" if count is None else f"{count:,} row{'s' * (count != 1)}; "
+    logger.info("%s: %sit starts:\n  %s", name, size, "\n  ".join(lines))
 
 
 class Notes:

@@ -1,38 +1,50 @@
 """From what the user typed to a list of files."""
 
 import glob
+import io
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from fnmatch import fnmatchcase
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
 
 from kzoo.errors import InputError
 from kzoo.io.files import Archive, File, gfile, is_remote, reading
 from kzoo.io.notes import Notes, listing
 
-Source = str | os.PathLike | Sequence[str | os.PathLike]
 
+@runtime_checkable
+class Columns(Protocol):
+    """A table in memory: a pandas DataFrame, or a dictionary from each column's name to its cells."""
+
+    def items(self) -> Iterable[tuple[Any, Any]]: ...
+
+
+Source = str | os.PathLike | Columns | Sequence[str | os.PathLike | Columns]
+
+_IN_MEMORY = "the table"
 _ARCHIVE = re.compile(r"(?i)\.(tar(\.gz|\.bz2|\.xz)?|tgz)(?=/|$)")
 _WILDCARD = re.compile(r"[*?\[]")
 _SYSTEM_FILE = re.compile(r"(?i)(^|/)(\.[^./]|~\$|(__MACOSX|__pycache__)/|(_SUCCESS|Thumbs\.db|desktop\.ini)$)")
 _ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e|copying|_about)(\.(txt|md|rst|html))?")
 
 
-def split_sources(source: Source) -> list[str]:
+def split_sources(source: Source) -> list[Any]:
     """The entries of a comma-separated list. A path that exists is one entry, even with a comma in its name."""
-    if isinstance(source, os.PathLike):
-        return [os.fspath(source)]
     if not isinstance(source, str):
-        return [os.fspath(entry) for entry in source]
+        entries = [source] if isinstance(source, os.PathLike | Columns) else source
+        return [entry if isinstance(entry, Columns) else os.fspath(entry) for entry in entries]
     if os.path.exists(source):
         return [source]
     return [entry.strip() for entry in source.split(",") if entry.strip()]
 
 
 def describe(source: Source) -> str:
-    return listing(split_sources(source), 3)
+    return listing([entry if isinstance(entry, str) else _IN_MEMORY for entry in split_sources(source)], 3)
 
 
 def standard_input() -> File:
@@ -46,6 +58,9 @@ def list_files(source: Source, notes: Notes) -> list[File]:
         raise InputError("No input was given. Name a file, a folder or a glob.")
     files: list[File] = []
     for entry in entries:
+        if isinstance(entry, Columns):
+            files.append(_in_memory(entry))
+            continue
         with reading(entry):
             found = list(_expand(os.path.expanduser(entry)))
         data = [file for file in found if not (file.found_under and _ABOUT_THE_DATA.fullmatch(file.name))]
@@ -56,6 +71,36 @@ def list_files(source: Source, notes: Notes) -> list[File]:
             notes.say(entry, f"left out {listing(left_out)}, as not data. Name such a file to include it.")
         files += data or found
     return files
+
+
+def _in_memory(table: Columns) -> File:
+    columns = [(str(name), _cells(name, column)) for name, column in table.items()]
+    if len({len(cells) for _, cells in columns}) != 1:
+        found = listing([f"{name!r} has {len(cells):,}" for name, cells in columns]) or "it has no columns"
+        raise InputError(f"A table's columns must have the same number of cells, but {found}.")
+    return File(_IN_MEMORY, len(columns[0][1]), lambda: io.BytesIO(ascii(columns).encode()), columns=columns)
+
+
+def _cells(name: Any, column: Any) -> list[Any]:
+    """The cells as a file would hold them."""
+    if isinstance(column, str | bytes) or not isinstance(column, Iterable):
+        raise InputError(f"Give a DataFrame, or a list of cells for each column, but {name!r} is {column!r:.40}.")
+    cells = [_plain_value(cell) for cell in (column.values() if isinstance(column, Mapping) else column)]
+    # pandas turns a column of integers into floats when one is missing.
+    if None in cells and all(cell is None or (isinstance(cell, float) and cell.is_integer()) for cell in cells):
+        return [None if cell is None else int(cell) for cell in cells]
+    return [str(cell) if isinstance(cell, bool) else cell for cell in cells]
+
+
+def _plain_value(cell: Any) -> Any:
+    cell = cell.tolist() if isinstance(cell, np.ndarray | np.generic) else cell
+    if isinstance(cell, list | tuple | set):
+        return [_plain_value(item) for item in (sorted(cell) if isinstance(cell, set) else cell)]
+    if isinstance(cell, Mapping):
+        return {str(key): _plain_value(item) for key, item in cell.items()}
+    if isinstance(cell, bytes):
+        return cell.decode(errors="replace")
+    return None if not isinstance(cell, str) and str(cell) in ("nan", "NaT", "<NA>") else cell
 
 
 def _expand(entry: str) -> Iterator[File]:

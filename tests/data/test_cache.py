@@ -87,6 +87,16 @@ def test_whole_documents_are_held_out_with_their_duplicates(most, tokenizer, tmp
     assert caches[1].tokens <= min(most, 0.05 * sum(cache.tokens for cache in caches))
 
 
+def test_a_cache_from_other_readers_is_rebuilt_under_the_same_key(tokenizer, tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text("the cat\nthe dog")
+    with monkeypatch.context() as earlier:
+        earlier.setattr("kzoo.data.cache._READERS", 1)
+        earlier.setattr(Corpus, "__iter__", lambda _: iter(["the cat"]))
+        stale, _ = tokenize_corpus(Corpus(tmp_path / "a.txt"), tokenizer, tmp_path)
+    fresh, _ = tokenize_corpus(Corpus(tmp_path / "a.txt"), tokenizer, tmp_path)
+    assert (stale.documents, fresh.documents, fresh.fingerprint) == (1, 2, stale.fingerprint)
+
+
 @pytest.mark.parametrize(
     ("text", "documents", "message"),
     [

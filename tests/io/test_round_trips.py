@@ -42,6 +42,7 @@ def test_csv(rows, delimiter, quoting):
 
 @given(rows(without="\t\n"), ENDS)
 def test_tsv(rows, end):
+    rows = [('"Go," I said', "0"), *rows]  # With no such quote mark, the file could be one that pandas quoted.
     assert read_back("a.tsv", lambda file: file.write(end.join(map("\t".join, [("text", "label"), *rows])))) == rows
 
 

@@ -6,7 +6,7 @@ import types
 
 import pytest
 
-from kzoo.io.tables import targets
+from kzoo.io.tables import examples
 from kzoo.tokenizers import Characters, WordPiece, Words
 from recipes.runs import vocabulary
 from recipes.runs.vocabulary import warn_of_unknown_tokens
@@ -41,7 +41,7 @@ def test_a_run_with_labels_in_text_order_resumes_in_that_order(recipe, tmp_path,
     (tmp_path / "a.csv").write_text("text,label\n" + "".join(f"item {n} here,{n % 12}\n" for n in range(48)))
     flags = ["--train=a.csv", *TINY_FLAGS, "--seq_len=8", "--precision=float32", "--output_dir=run"]
     with monkeypatch.context() as earlier:
-        earlier.setattr(targets, "in_label_order", sorted)
+        earlier.setattr(examples, "in_label_order", sorted)
         recipe("classifier_train", *flags, "--steps=1")
     assert "Resuming from step 1" in recipe("classifier_train", *flags, "--steps=2").stderr
     assert json.loads((tmp_path / "run/config.json").read_text())["task"]["labels"] == sorted(map(str, range(12)))

@@ -44,7 +44,7 @@ class Picture:
 
 
 class _UnreadableError(Exception):
-    """Of one picture, where an `InputError` would stop them all."""
+    """An error in one image, where an `InputError` would stop them all."""
 
 
 def read_pictures(samples: Iterable[tuple[str, Any]], size: Size) -> Iterator[Picture]:
@@ -89,7 +89,7 @@ def is_one_picture(array: np.ndarray, is_clip: bool) -> bool:
 
 def on_one_scale(stack: np.ndarray) -> np.ndarray:
     """Floats that run to 255, as bytes. Seen alone, a nearly black one of them would seem to run to 1."""
-    if stack.dtype.kind == "f" and stack.size and stack.min() >= -0.5 and pixels.MOST_SHARE < stack.max() < 256:
+    if stack.dtype.kind == "f" and stack.size and stack.min() >= -0.5 and pixels.MOST_FRACTION < stack.max() < 256:
         return np.clip(np.rint(stack), 0, 255).astype(np.uint8)
     return stack
 
@@ -119,8 +119,8 @@ def frames_of(place: str, content: Any, is_clip: bool) -> Sequence[Any]:
     if array.dtype != np.uint8:
         if array.dtype.kind != "b" and not (array.min() >= -0.5 and array.max() < 256):
             raise InputError(f"{place} has pixels from {array.min():g} to {array.max():g}, not 0 to 255 or 0 to 1.")
-        shares = pixels.as_shares(tf.constant(array[None], tf.int32 if array.dtype.kind in "ui" else tf.float32))
-        array = np.clip(np.rint(255 * shares.numpy()[0]), 0, 255).astype(np.uint8)
+        fractions = pixels.as_shares(tf.constant(array[None], tf.int32 if array.dtype.kind in "ui" else tf.float32))
+        array = np.clip(np.rint(255 * fractions.numpy()[0]), 0, 255).astype(np.uint8)
     array = array[..., None] if array.ndim == 2 + is_clip else array[..., :3]
     return list(array) if is_clip else [array]
 

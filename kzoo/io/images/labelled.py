@@ -1,4 +1,4 @@
-"""Pictures with their labels or their captions, read into memory at the size that a model takes."""
+"""Images and clips with their labels or their captions, read into memory at the size that a model takes."""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from kzoo.errors import InputError
 from kzoo.io.images.decoding import Picture, Size, own_size, read_pictures
 from kzoo.io.images.samples import Sample, Sampler
 from kzoo.io.images.stacks import Part
-from kzoo.io.notes import Notes, Skipped
+from kzoo.io.notes import Notes, Skipped, show_start
 from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
 from kzoo.io.sources import Source, describe
 from kzoo.io.tables.examples import Examples, RawExample, settled_examples
@@ -37,8 +37,8 @@ def read_labelled_pictures(
     """
     samples = Sampler(options, len(size) == 3, "number" if target == "number" else "label", part)(source)
     rows = [
-        RawExample(sample.place, [None if fault else picture], sample.cell, fault)
-        for sample, picture, fault in _decoded(samples, size)
+        RawExample(sample.place, [None if error else picture], sample.cell, error)
+        for sample, picture, error in _decoded(samples, size)
     ]
     return settled_examples(rows, source, options, target, labels)
 
@@ -47,32 +47,33 @@ def read_captions(source: Source, size: Size, options: ReadOptions = DEFAULT_OPT
     """From a table of images' paths and their captions. A cell may hold a list of captions."""
     pairs, skipped = [], Skipped()
     seen: dict[str, Picture] = {}  # so that an image with several captions is held once
-    for sample, picture, fault in _decoded(Sampler(options, False, "caption")(source), size):
+    for sample, picture, error in _decoded(Sampler(options, False, "caption")(source), size):
         captions = list(filter(None, map(as_text, sample.cell if isinstance(sample.cell, list) else [sample.cell])))
-        if fault or not captions:
-            skipped.add(sample.place, fault or "no caption")
+        if error or not captions:
+            skipped.add(sample.place, error or "no caption")
         else:
             pairs += [(seen.setdefault(picture.digest, picture), caption) for caption in captions]
     if not pairs:
         raise InputError(f"{describe(source)} has no usable rows. {skipped}".strip())
     skipped.report()
+    show_start(describe(source), pairs, len(pairs))
     return pairs
 
 
 def picture_inputs(source: Source | None, size: Size, options: ReadOptions, keep: Sequence[str]) -> Iterator[InputRow]:
-    """`read_inputs` for pictures. Each row keeps its `input`, since a folder gives no other way to match it up."""
+    """`read_inputs` for images or clips. Each row keeps its `input`, since nothing else matches it to its file."""
     samples = Sampler(options, len(size) == 3, None, "test", keep)(source)
     # Standard input may be typed, so it is not read ahead.
     for sample, picture, _ in (
         row for group in (zip(samples) if source is None else [samples]) for row in _decoded(iter(group), size)
     ):
-        if sample.fault:
-            raise malformed(sample.place, sample.fault)
+        if sample.error:
+            raise malformed(sample.place, sample.error)
         yield InputRow(picture, None, (sample.kept or {}) | {"input": sample.place})  # type: ignore[arg-type]
 
 
 def usual_size(source: Source, options: ReadOptions, is_clip: bool, wanted: str) -> Size | None:
-    """The median of the first few pictures' own."""
+    """The median of the first few images' own sizes."""
     samples = islice(Sampler(options, is_clip, wanted, notes=Notes(is_silent=True))(source), _MEASURED)
     sizes = list(filter(None, (own_size(sample.place, sample.content, is_clip) for sample in samples)))
     return tuple(map(statistics.median_low, zip(*sizes, strict=True))) or None
@@ -81,4 +82,4 @@ def usual_size(source: Source, options: ReadOptions, is_clip: bool, wanted: str)
 def _decoded(samples: Iterator[Sample], size: Size) -> Iterator[tuple[Sample, Picture, str | None]]:
     samples, ahead = tee(samples)
     for sample, picture in zip(samples, read_pictures((sample[:2] for sample in ahead), size), strict=True):
-        yield sample, picture, sample.fault or picture.fault
+        yield sample, picture, sample.error or picture.fault

@@ -7,7 +7,7 @@ import tensorflow as tf
 Tensor = Any
 
 MAX_PIXELS = 2**26
-MOST_SHARE = 2  # floats past this are taken to run to 255
+MOST_FRACTION = 2  # floats past this are taken to run to 255
 READ, UNREADABLE, TOO_LARGE = range(3)
 
 # The EXIF entry for the orientation, up to its value, in each byte order.
@@ -21,7 +21,7 @@ def as_shares(pixels: Tensor) -> Tensor:
     if pixels.dtype.is_integer:
         return values / 255
     most = tf.reduce_max(values, list(range(1, values.shape.rank)), keepdims=True)
-    return tf.where(most > MOST_SHARE, values / 255, values)
+    return tf.where(most > MOST_FRACTION, values / 255, values)
 
 
 def resized(pixels: Tensor, size: tuple[int, ...]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Finds the pictures that a source names, and what each is labelled with. Nothing is decoded here."""
+"""Finds the images or clips that a source names, and what each is labelled with. Nothing is decoded here."""
 
 import dataclasses
 import os
@@ -15,20 +15,17 @@ from kzoo.io.notes import Notes, listing
 from kzoo.io.options import ReadOptions
 from kzoo.io.sources import Source, list_files, standard_input
 from kzoo.io.tables.class_folders import class_of, require_classes
-from kzoo.io.tables.columns import label_column, named_label_columns, text_columns
-from kzoo.io.tables.names import plain
+from kzoo.io.tables.columns import label_column, named_label_columns, note_columns, text_columns
+from kzoo.io.tables.examples import target_of
 from kzoo.io.tables.opening import format_of, open_table
-from kzoo.io.tables.table import Table, as_json, as_text
-from kzoo.io.tables.targets import flagged_labels
-
-_USUAL_NAMES = ["image", "images", "path", "file", "filename", "clip", "video", "caption"]
+from kzoo.io.tables.table import Table, as_json, as_text, plain
 
 
 class Sample(NamedTuple):
     place: str
     content: Any  # as `read_pictures` takes it
     cell: Any = None  # its target
-    fault: str | None = None
+    error: str | None = None
     kept: dict[str, Any] | None = None
 
 
@@ -58,7 +55,9 @@ class Sampler:
             raise InputError(f"{(images or stacks)[0].path} is not a table of images' paths, which {needed} needs.")
         used = {file.path for file in images or stacks}
         if others := [file.path for file in files if file.path not in used]:
-            self.notes.say(files[0].found_under or files[0].path, f"left out what is no picture: {listing(others, 5)}.")
+            self.notes.say(
+                files[0].found_under or files[0].path, f"left out what is not an image: {listing(others, 5)}."
+            )
         if images:
             found: list[Any] = _clips(images) if self.is_clip else [(file.path, file, None, file) for file in images]
         else:
@@ -81,7 +80,8 @@ class Sampler:
             paths = (_located(line.strip(), folder) for line in read_lines(file, options))
             yield from (Sample(path, path) for path in paths)
             return
-        table = open_table(file, options, self.notes, [*self.keep, *_USUAL_NAMES], has_labels=False)
+        flag = {"caption": "--source_column", None: "--text_column"}.get(self.wanted, "--label_column")
+        table = open_table(file, options, self.notes, self.keep, flag)
         if not table.columns:
             return
         column = (
@@ -91,19 +91,16 @@ class Sampler:
         )
         if column is None:
             raise InputError(
-                f"{file.path}: no column holds paths of pictures. Name a folder per class, or a table with such a "
+                f"{file.path}: no column holds paths of images. Name a folder per class, or a table with such a "
                 f"column; this one's are: {listing(table.columns, 40)}."
             )
         targets, kept = self._targets(table, column), {name: table.find(name, "--keep_columns") for name in self.keep}
-        names = [table.columns[at] for at in targets]
-        said = f"; target from column {listing([repr(name) for name in names])}" * bool(names)
-        self.notes.say(file.path, f"paths from column {table.columns[column]!r}{said}.")
+        note_columns(table, self.notes, paths=[column], target=targets, copies=[*kept.values()])
         for row in table.rows:
-            if row.fault:
-                yield Sample(table.place(row), "", None, row.fault)
+            if row.error:
+                yield Sample(table.place(row), "", None, row.error)
             elif not (row.is_blank and self.wanted):
-                path, cells = _located(as_text(row.cells[column]), folder), [row.cells[at] for at in targets]
-                cell = cells[0] if len(cells) == 1 else list(flagged_labels(names, cells, table.place(row)))
+                path, cell = _located(as_text(row.cells[column]), folder), target_of(table, row, targets)
                 copied = {name: as_json(row.cells[at]) for name, at in kept.items()}
                 yield Sample(path or table.place(row), path, cell, None, copied)
 
@@ -129,14 +126,14 @@ class Sampler:
 
 
 def holds_images(source: Source, options: ReadOptions) -> bool:
-    """Whether it plainly does, where no preset says so. Any fault is left for its reader to report."""
+    """Whether it plainly does, where no preset says so. Any error is left for its reader to report."""
     try:
         files = list_files(source, notes := Notes(is_silent=True))
         if sum(bool(is_stack(file) or IMAGE_NAME.search(file.name)) for file in files) > len(files) / 2:
             return True
         start = islice(read_lines(files[0], options), 20) if format_of(files[0]) == "text" else ["\t"]
         could_be_table = any("\t" in line or "," in line for line in start)
-        table = open_table(files[0], options, notes, has_labels=False) if could_be_table else None
+        table = open_table(files[0], options, notes, flag="--source_column") if could_be_table else None
         if table is None or (paths := _path_column(table, False)) is None:
             return False
         named = options.source_column or options.text_column

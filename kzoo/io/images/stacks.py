@@ -1,4 +1,4 @@
-"""Many pictures in one array, with their labels in another: IDX, .npy and .npz files."""
+"""Many images or clips in one array, with their labels in another: IDX, .npy and .npz files."""
 
 import io
 import re
@@ -29,7 +29,7 @@ def is_stack(file: File) -> bool:
 def stacked_samples(
     files: Sequence[File], is_clip: bool, part: Part, notes: Notes
 ) -> Iterator[tuple[str, np.ndarray, Any, File]]:
-    """Each picture's place, array, label or None, and file. Of a set in parts, only one is read."""
+    """Each image's place, array, label or None, and file. Of a set in parts, only one is read."""
     files = _one_part({file.path: file for file in files}, part, notes, lambda path: path.rpartition("/")[2])
     if len(files) == 1 and _IDX_NAME.search(files[0].name):
         files = [*files, *_labels_beside(files[0])]
@@ -38,7 +38,7 @@ def stacked_samples(
     stacks = [(file, name, on_one_scale(array)) for file, name, array in arrays if not _is_column(array)]
     if not stacks or (labels and [len(x) for x in labels] != [len(x) for *_, x in stacks]):
         shapes = listing([f"{name} is {list(array.shape)}" for _, name, array in arrays])
-        raise InputError(f"Each array of pictures needs one of labels, with one for each picture, but {shapes}.")
+        raise InputError(f"Each array of images needs an array of labels, with one for each image, but {shapes}.")
     for at, (file, name, array) in enumerate(stacks):
         if not labels and is_one_picture(array, is_clip):
             yield name, array, None, file

@@ -8,10 +8,9 @@ from pathlib import Path
 from kzoo.errors import InputError
 from kzoo.io.files import File
 from kzoo.io.notes import Notes, listing
+from kzoo.io.tables.columns import SPLITS
 from kzoo.io.tables.opening import are_small_texts, format_of
 from kzoo.io.tables.table import fold
-
-_SPLITS = {"train", "training", "dev", "val", "valid", "validation", "test"}
 
 
 def class_of(file: File) -> str:
@@ -50,7 +49,7 @@ def require_classes(examples: Sequence[File], what: str, notes: Notes) -> None:
             hint = " For folders of frames, pass --preset=vivit-tiny." * (what == "image")
             raise InputError(f"{entry} has class folders in several places. Name one of: {listing(roots)}.{hint}")
     entry, classes = examples[0].found_under or examples[0].path, sorted({class_of(file) for file in examples})
-    if len(classes) > 1 and set(map(fold, classes)) <= _SPLITS:
+    if len(classes) > 1 and set(map(fold, classes)) <= SPLITS:
         raise InputError(f"{entry}: the folders {listing(classes)} are splits, not classes. Name one of them.")
     notes.say(
         entry,

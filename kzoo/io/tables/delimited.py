@@ -4,51 +4,43 @@ import csv
 import re
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from kzoo.io.lines import MAX_LINE, look_ahead
-from kzoo.io.notes import Notes
-from kzoo.io.tables.grids import familiar_header, table_from_grid
-from kzoo.io.tables.names import KNOWN, plain
-from kzoo.io.tables.table import Row, Table, as_number, fold
+from kzoo.io.tables.columns import KNOWN, named_header
+from kzoo.io.tables.table import Row, Table, as_number, fold, plain
 
 MAX_UNASKED_LABELS = 20
 _NO_SEPARATOR = "\uffff"  # Not a character. In a single column, commas are text even with no quotes around them.
 _FASTTEXT_LABELS = re.compile(r"\s*((?:__label__\S+(?:\s+|$))+)(.*)", re.DOTALL)
+_QUOTED_CELL = re.compile(r'(?<![^\t\n])"((?:[^"]|"")*+)(?:"(?![^\t\n])|\Z)')  # A sample may end inside one.
 
 
 class Dialect(NamedTuple):
     separator: str
-    quoted: bool
+    quoted: bool  # If not, quote marks are text unless the file shows that a program quoted it.
 
 
-COMMAS, SEMICOLONS, TABS = Dialect(",", True), Dialect(";", True), Dialect("\t", False)
-# By format. The earlier wins a tie: where every row has both a semicolon and a comma, the comma is decimal.
-_DIALECTS = {
-    "csv": (Dialect("\t", True), TABS, SEMICOLONS, COMMAS),
-    "tsv": (TABS, SEMICOLONS, COMMAS),
-    "text": (TABS, SEMICOLONS, COMMAS),
-}
+# The earlier wins a tie: where every row has both a semicolon and a comma, the comma is decimal.
+_DIALECTS = [Dialect("\t", False), Dialect(";", True), Dialect(",", True)]
 
 
-def delimited_table(
-    path: str, form: str, lines: Iterator[str], named: Collection[str], notes: Notes, label_first: bool | None
-) -> Table:
-    """Finds the separator and the header. `label_first` is whether lines start with a label, or None if unknown."""
+def delimited_rows(
+    path: str, form: str, lines: Iterator[str], named: Collection[str], label_first: bool | None
+) -> Iterator[Row] | Table:
+    """The lines' cells, or a table if there can be no header. `label_first` is whether lines start with a label."""
     start, lines = look_ahead(lines)
     if start and (declared := re.fullmatch(r'(?i)"?sep=(.)"?[,;\s]*', start[0])):
         next(lines)
-        dialect = Dialect(declared[1], declared[1] != "\t" or form == "csv")
-        return table_from_grid(path, _split(lines, dialect, first_line=2), named, notes)
-    found = _find_dialect(start, form, named)
-    if found:
-        return table_from_grid(path, _split(lines, found, first_line=1), named, notes)
+        return _split(lines, Dialect(declared[1], declared[1] != "\t" or form == "csv"), first_line=2)
+    if found := _find_dialect(start, form, named):
+        return _split(lines, found)
     if (form == "text" or label_first) and any(map(str.strip, start)) and not _opens_with_a_name(start, named):
         if _are_label_lines(start) if label_first is None else label_first:
-            notes.say(path, "read as `label text` lines.")
             return Table(path, ["label", "text"], _label_text_rows(lines))
         return Table(path, ["1"], (Row(number, [line]) for number, line in enumerate(lines, 1)))
-    return table_from_grid(path, _split(lines, Dialect(_NO_SEPARATOR, form == "csv"), first_line=1), named, notes)
+    return _split(lines, Dialect(_NO_SEPARATOR, form == "csv"))
 
 
 def _opens_with_a_name(start: list[str], named: Collection[str]) -> bool:
@@ -60,28 +52,28 @@ def _opens_with_a_name(start: list[str], named: Collection[str]) -> bool:
 def _find_dialect(start: list[str], form: str, named: Collection[str]) -> Dialect | None:
     """The dialect that gives a header with usual names or, failing that, rows of one width. None for one column."""
     scores = {}
-    for dialect in _DIALECTS[form]:
-        rows = [row for row in _split(start, dialect, first_line=1) if not row.is_blank]
-        grid = [[cell.strip() for cell in row.cells] for row in rows if not row.fault]
+    for dialect in [Dialect("\t", True)] * (form == "csv") + _DIALECTS:
+        rows = [row for row in _split(start, dialect) if not row.is_blank]
+        grid = [[cell.strip() for cell in row.cells] for row in rows if not row.error]
         if not grid:
             continue
-        at = familiar_header(grid, named)
+        at = named_header(grid, named)
         widths = Counter(map(len, grid))
         width = len(grid[at]) if at is not None else max(widths, key=lambda width: (widths[width], width))
-        share = widths[width] / len(rows)
+        fraction = widths[width] / len(rows)
         has_bare_column = _has_bare_column(grid, width)
         if at is not None:
-            believable = share > 0.5 or form != "text" or sum(plain(cell) in KNOWN for cell in grid[at]) > 1
+            believable = fraction > 0.5 or form != "text" or sum(plain(cell) in KNOWN for cell in grid[at]) > 1
         elif dialect.separator == "\t":
-            believable = share > 0.5
+            believable = fraction > 0.5
         elif _is_punctuation(dialect.separator, start, grid, width):
             believable = False
         elif form == "csv":
-            believable = share >= (0.5 if has_bare_column else 0.95)
+            believable = fraction >= (0.5 if has_bare_column else 0.95)
         else:
-            believable = share >= 0.95 and has_bare_column and not _are_label_lines(start)
+            believable = fraction >= 0.95 and has_bare_column and not _are_label_lines(start)
         if width > 1 and believable and (at is not None or not _opens_with_a_name(start, named)):
-            scores[dialect] = (at is not None, share, has_bare_column)
+            scores[dialect] = (at is not None, fraction, has_bare_column)
     return max(scores, key=scores.__getitem__, default=None)
 
 
@@ -99,11 +91,36 @@ def _has_bare_column(grid: list[list[str]], width: int) -> bool:
     return any(all(" " not in cell for cell in column) for column in zip(*full, strict=True))
 
 
-def _split(lines: Iterable[str], dialect: Dialect, first_line: int) -> Iterator[Row]:
-    numbered = enumerate(lines, first_line)
-    if dialect.quoted:
-        return _split_quoted(numbered, dialect.separator)
-    return (Row(number, line.split(dialect.separator)) for number, line in numbered)
+def _split(lines: Iterable[str], dialect: Dialect, first_line: int = 1) -> Iterator[Row]:
+    return (_split_quoted if dialect.quoted else _split_bare)(enumerate(lines, first_line), dialect.separator)
+
+
+def _split_bare(lines: Iterator[tuple[int, str]], separator: str) -> Iterator[Row]:
+    """The lines around the first quote mark, however late it comes, show whether a program quoted the cells."""
+    before: deque[str] = deque(maxlen=100)
+    for number, line in lines:
+        if '"' in line:
+            ahead, lines = look_ahead(chain([(number, line)], lines), lambda item: len(item[1]))
+            text = "\n".join([*before, *(line for _, line in ahead)])
+            for escape in ('""', '\\"'):  # R writes the second.
+                if _is_quoted(text.replace(escape, '""')):
+                    yield from _split_quoted(((at, line.replace(escape, '""')) for at, line in lines), separator)
+            break
+        before.append(line)
+        yield Row(number, line.split(separator))
+    yield from (Row(number, line.split(separator)) for number, line in lines)
+
+
+def _is_quoted(text: str) -> bool:
+    """Whether quote marks enclose whole cells, and those are cells that pandas, Excel or R would quote."""
+    cells = [match[1] for match in _QUOTED_CELL.finditer(text) if match[0] != '"' + match[1]]
+    rest, lines = _QUOTED_CELL.sub("x", text), list(filter(None, text.split("\n")))
+    are_whole_rows = "\t" in lines[0] and len({line.count("\t") for line in lines}) == 1
+    if re.search(r'(?<![^\t\n])"', rest) or (are_whole_rows and re.search("[\t\n]", "".join(cells))):
+        return False
+    by_excel = "," not in rest and any("," in cell for cell in cells)
+    by_r = len(cells) >= len(lines) > 1
+    return any(re.search(r'[\t\n"]|^$', cell) for cell in cells) or ('"' not in rest and (by_excel or by_r))
 
 
 def _split_quoted(lines: Iterator[tuple[int, str]], separator: str) -> Iterator[Row]:

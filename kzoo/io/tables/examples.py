@@ -1,7 +1,10 @@
 """Labelled texts, for classification and regression."""
 
+import ast
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Literal, NamedTuple
@@ -9,17 +12,20 @@ from typing import Any, Literal, NamedTuple
 from kzoo.errors import InputError
 from kzoo.io.files import File
 from kzoo.io.lines import read_lines
-from kzoo.io.notes import Notes, Skipped
+from kzoo.io.notes import Notes, Skipped, listing, show_start
 from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
 from kzoo.io.sources import Source, describe, list_files
 from kzoo.io.tables.class_folders import class_of, files_in_classes
-from kzoo.io.tables.columns import label_column, named_label_columns, note_columns, text_columns
-from kzoo.io.tables.names import LABELS, plain
+from kzoo.io.tables.columns import LABELS, label_column, named_label_columns, note_columns, text_columns
 from kzoo.io.tables.opening import aligned_table, column_names, format_of, looks_like_table, names_a_file, open_table
-from kzoo.io.tables.table import Table, as_number, as_text
-from kzoo.io.tables.targets import check_classes, check_numbers, flagged_labels, settle_labels, split_labels
+from kzoo.io.tables.table import Row, Table, as_number, as_text, fold, is_continuous, plain
 
 MAX_ALIGNED_FILES = 12
+_FLAGS = {"1": True, "1.0": True, "true": True, "yes": True, "0": False, "0.0": False, "false": False, "no": False}
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_GROUPED = re.compile(r"[+-]?\d{1,3}([,.' \u00a0\u202f]\d{3})+([.,]\d+)?")
+_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d[\d.e-]*+|(?i:true|false)""")
+_SPELLED_LIST = re.compile(rf"""(\[|[({{](?=['"]))\s*(?:(?:{_ITEM.pattern})[\s,]*)*+[\])}}]""")
 
 
 @dataclass
@@ -50,7 +56,7 @@ class RawExample(NamedTuple):
     place: str
     texts: list[Any]
     cell: Any
-    fault: str | None = None
+    error: str | None = None
 
 
 def read_examples(
@@ -64,14 +70,22 @@ def read_examples(
     """Reads labelled texts into memory.
 
     Args:
-        source: tables, `label text` lines, a folder per class, or a line-aligned file per column.
+        source: tables in files or in memory, `label text` lines, a folder per class, or a line-aligned file per column.
         options: how to read them.
         target: one label a row, several, or a number. "auto" chooses between the first two.
         labels: the labels of the training set or the model, which the targets must be among.
         paired: whether rows must have a second text, or must not. None infers it.
     """
-    notes = Notes()
-    rows = _raw_rows(list_files(source, notes), options, target == "number", labels, paired, notes)
+    notes, rows = Notes(), []
+    files = list_files(source, notes)
+    if not _has_named_columns(files, options) and (in_classes := files_in_classes(files, labels, notes)):
+        if paired:
+            raise InputError(f"{in_classes[0].found_under} has one text a file, but pairs are needed. Give a table.")
+        rows = [RawExample(x.path, [as_text("\n".join(read_lines(x, options)))], class_of(x)) for x in in_classes]
+    else:
+        for table in (table for table in _tables(files, options, notes) if table.columns):
+            rows += _table_rows(table, options, target == "number", paired, notes)
+            paired = len(rows[0].texts) == 2 if rows else paired
     return settled_examples(rows, source, options, target, labels)
 
 
@@ -81,23 +95,22 @@ def settled_examples(
     """The usable rows, with their targets checked and each label in one spelling."""
     if target not in ("auto", "label", "labels", "number"):
         raise InputError(f"target must be auto, label, labels or number, not {target!r}.")
-    skipped = Skipped()
+    skipped, known = Skipped(), set(labels or ())
+    rows = [row if as_text(row.cell) in known else row._replace(cell=_unspelled(row.cell)) for row in rows]
     if target == "auto":
         target = "labels" if options.label_separator or any(isinstance(row.cell, list) for row in rows) else "label"
     if target == "number":
-        check_numbers([row.cell for row in rows], [row.place for row in rows])
+        _check_numbers(rows)
 
     kept: list[RawExample] = []
     for row in rows:
-        value = as_number(row.cell) if target == "number" else split_labels(row.cell, options.label_separator)
+        value = as_number(row.cell) if target == "number" else _split_labels(row.cell, options.label_separator)
         if not all(row.texts):
-            skipped.add(row.place, row.fault or "no text")
+            skipped.add(row.place, row.error or "no text")
         elif value is None:
             skipped.add(row.place, f"the target {as_text(row.cell)[:40]!r} is not a number")
         elif target == "label" and not value:
             skipped.add(row.place, "no label")
-        elif isinstance(value, tuple) and len(value) > 2 and set(value) <= {"0", "1"}:
-            raise InputError(f"{row.place}: the labels are a list of 0s and 1s. List the names of the labels instead.")
         elif target == "label" and isinstance(value, tuple) and len(value) > 1:
             raise InputError(f"{row.place} has several labels, but the model takes one a row. Check --label_column.")
         else:
@@ -109,35 +122,18 @@ def settled_examples(
     targets: list[Any] = [row.cell for row in kept]
     names: list[str] = []
     if target != "number":
+        if (lists := list(filter(None, targets))) and all(map(_is_vector, lists)):
+            raise InputError(
+                f"{kept[0].place}: the labels are a list of 0s and 1s, or of probabilities. List the names of the "
+                "labels instead, or give each label a column and list those in --label_column."
+            )
         settled, names = settle_labels(targets, [row.place for row in kept], labels)
         targets = [row[0] if target == "label" else row for row in settled]
         if labels is None:
-            check_classes(describe(source), targets, names, single=target == "label")
+            _check_classes(describe(source), targets, names, single=target == "label")
+    show_start(describe(source), [[*row.texts, own] for row, own in zip(kept[:2], targets, strict=False)], len(kept))
     pairs = [row.texts[1] for row in kept] if len(kept[0].texts) == 2 else None
     return Examples([row.texts[0] for row in kept], pairs, targets, target, names)
-
-
-def _raw_rows(
-    files: list[File],
-    options: ReadOptions,
-    numeric: bool,
-    labels: Sequence[str] | None,
-    paired: bool | None,
-    notes: Notes,
-) -> list[RawExample]:
-    if not _has_named_columns(files, options) and (in_classes := files_in_classes(files, labels, notes)):
-        if paired:
-            raise InputError(f"{in_classes[0].found_under} has one text a file, but pairs are needed. Give a table.")
-        return [
-            RawExample(file.path, [as_text("\n".join(read_lines(file, options)))], class_of(file))
-            for file in in_classes
-        ]
-    rows: list[RawExample] = []
-    for table in _tables(files, options, notes):
-        if table.columns:
-            rows += _table_rows(table, options, numeric, paired, notes)
-            paired = len(rows[0].texts) == 2 if rows else paired
-    return rows
 
 
 def _has_named_columns(files: list[File], options: ReadOptions) -> bool:
@@ -176,13 +172,96 @@ def _table_rows(
         raise InputError(f"{table.path}: --label_column names a column of text. Name another.")
     if numeric and len(targets) > 1:
         raise InputError("--task=regress predicts one number. Give --label_column one column.")
-    note_columns(table, notes, texts, targets)
-    names = [table.columns[column] for column in targets]
+    note_columns(table, notes, text=texts[:1], second_text=texts[1:], target=targets)
     for row in table.rows:
-        place = table.place(row)
-        if row.fault:
-            yield RawExample(place, [""] * len(texts), None, row.fault)
+        if row.error:
+            yield RawExample(table.place(row), [""] * len(texts), None, row.error)
         elif not row.is_blank:
-            cells = [row.cells[column] for column in targets]
-            cell = cells[0] if len(cells) == 1 else list(flagged_labels(names, cells, place))
-            yield RawExample(place, [as_text(row.cells[column]) for column in texts], cell)
+            yield RawExample(table.place(row), [as_text(row.cells[at]) for at in texts], target_of(table, row, targets))
+
+
+def target_of(table: Table, row: Row, columns: Sequence[int]) -> Any:
+    """The row's cell. For several columns of 0 and 1, or an object of such, the names of those that hold a 1."""
+    cells = {table.columns[at]: row.cells[at] for at in columns}
+    if len(columns) == 1:
+        ((name, cell),) = cells.items()
+        if isinstance(cell, dict) and all(fold(as_text(flag) or "0") in _FLAGS for flag in cell.values()):
+            chosen = [key for key, flag in cell.items() if _FLAGS.get(fold(as_text(flag)))]
+            return chosen[0] if len(chosen) == 1 else chosen
+        if re.match(r"""\[?\s*\{\s*(['"]).*?\1\s*:""", as_text(cell)):
+            raise InputError(f"{table.place(row)}: column {name!r} holds objects. Give --label_column plain labels.")
+        return cell
+    for name, cell in cells.items():
+        if fold(as_text(cell) or "0") not in _FLAGS:
+            place = f"{table.place(row)}: column {name!r}"
+            raise InputError(f"{place} holds {as_text(cell)!r}. Several --label_column must each be 0 or 1.")
+    return [name for name, cell in cells.items() if _FLAGS.get(fold(as_text(cell)))]
+
+
+def _unspelled(cell: Any) -> Any:
+    """The list in a text such as `['a', 'b']`, as pandas writes lists and arrays. Any other cell stays as it is."""
+    if isinstance(cell, str) and _SPELLED_LIST.fullmatch(cell.strip()):
+        with suppress(SyntaxError, ValueError):
+            return [ast.literal_eval(item) if item[0] in "'\"" else item for item in _ITEM.findall(cell)]
+    return cell
+
+
+def _is_vector(labels: tuple[str, ...]) -> bool:
+    numbers = (_FLAGS.get(fold(label), as_number(label)) for label in labels)
+    return len(labels) > 1 and all(number is not None and 0 <= number <= 1 for number in numbers)
+
+
+def _split_labels(cell: Any, separator: str | None) -> tuple[str, ...]:
+    """The labels in a list, or in a text with separators."""
+    parts = cell if isinstance(cell, list) else as_text(cell).split(separator) if separator else [cell]
+    return tuple(filter(None, map(as_text, parts)))
+
+
+def _check_numbers(rows: Sequence[RawExample]) -> None:
+    """Refuses thousands separators, because 1,234 could be read a thousand times too small."""
+    texts = [as_text(row.cell) for row in rows]
+    with_comma = (text for text in texts if "," in text and as_number(text) is not None)
+    commas_are_decimal = any(not _THOUSANDS.fullmatch(text) for text in with_comma)
+    for text, row in zip(texts, rows, strict=True):
+        grouped = as_number(text) is None and _GROUPED.fullmatch(text)
+        if grouped or (not commas_are_decimal and _THOUSANDS.fullmatch(text)):
+            raise InputError(
+                f"{row.place}: the target {text!r} may have a thousands separator. Save the numbers without one, and "
+                "with a decimal point."
+            )
+
+
+def settle_labels(
+    rows: Sequence[tuple[str, ...]], places: Sequence[str], known: Sequence[str] | None
+) -> tuple[list[tuple[str, ...]], list[str]]:
+    """Gives each label one spelling: the known one, or else the commonest. Returns the rows and the labels."""
+    spellings: dict[str, str] = {}
+    counts = Counter(label for row in rows for label in row)
+    for label in known if known is not None else (label for label, _ in counts.most_common()):
+        spellings.setdefault(fold(label), label)
+    if unseen := [label for label in counts if fold(label) not in spellings]:
+        place = next(place for row, place in zip(rows, places, strict=True) if unseen[0] in row)
+        raise InputError(
+            f"{place}: training never saw the label {listing([repr(label) for label in unseen])}. "
+            f"The known labels are {listing(known or (), 40)}. Correct those rows, or check --label_column."
+        )
+    settled = [tuple(dict.fromkeys(spellings[fold(label)] for label in row)) for row in rows]
+    return settled, list(known) if known is not None else in_label_order(spellings.values())
+
+
+def in_label_order(labels: Collection[str]) -> list[str]:
+    """Sorted by value if they are all numbers, so that the label "2" is class 2, and otherwise as text."""
+    are_numbers = None not in map(as_number, labels)
+    return sorted(labels, key=lambda label: (are_numbers and as_number(label), label))
+
+
+def _check_classes(source: str, cells: list[str], labels: Sequence[str], single: bool) -> None:
+    """Refuses labels that no classifier could learn from."""
+    if len(labels) < 2:
+        found = f"one class only, {labels[0]!r}" if labels else "no labels"
+        raise InputError(f"{source} has {found}. A classifier needs at least two; check --label_column.")
+    if single and is_continuous(cells):
+        raise InputError(
+            f"{source}: the labels are {len(labels):,} different numbers ({listing(labels, 5)}). Pass --task=regress "
+            "to predict a number, or choose another --label_column."
+        )

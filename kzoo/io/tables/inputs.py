@@ -1,7 +1,7 @@
 """Texts for a trained model to answer, one for each row of the input."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
@@ -12,11 +12,11 @@ from kzoo.io.lines import read_lines
 from kzoo.io.notes import Notes
 from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
 from kzoo.io.sources import Source, list_files, standard_input
-from kzoo.io.tables.columns import note_columns, text_columns
+from kzoo.io.tables.columns import dialogue_column, instruction_columns, note_columns, text_columns
 from kzoo.io.tables.opening import aligned_table, format_of, names_a_file, open_table
 from kzoo.io.tables.records import Record, table_from_records
-from kzoo.io.tables.table import Table, as_json, as_text
-from kzoo.io.text.dialogues import dialogue_column, dialogue_lines, last_turns
+from kzoo.io.tables.table import Table, as_json, as_text, joined
+from kzoo.io.text.dialogues import dialogue_lines, last_turns
 from kzoo.io.text.squad import question_records
 
 
@@ -41,8 +41,8 @@ def read_inputs(
     """Streams one row for each row of `source`, or of standard input if that is None. Empty rows count too.
 
     A named source is checked, up to its first row, before this returns. Without `strip`, texts keep their outer
-    spaces and their line ends, so that a place in one is a place in the user's own. With `turns`, a row is a dialogue,
-    and its text is that many of its last turns.
+    spaces and their line ends, so that a position in one is a position in the user's own. With `turns`, a row is a
+    dialogue, and its text is that many of its last turns.
     """
     notes = Notes()
     files = [standard_input()] if source is None else list_files(source, notes)
@@ -82,14 +82,12 @@ def _dialogue_rows(
         yield from (InputRow(last_turns(line, turns)) for line in read_lines(file, options))
         return
     if not names_columns and (dialogues := dialogue_lines(file, options)):
-        for place, said, fault in dialogues:
-            if fault:
-                raise malformed(place, fault)
+        for place, said, error in dialogues:
+            if error:
+                raise malformed(place, error)
             yield InputRow(last_turns(said, turns))
         return
-    table = open_table(file, options, notes, keep)
-    column = table.find(options.text_column, "--text_column") if options.text_column else dialogue_column(table)
-    yield from _table_rows(table, options, False, keep, notes, column, lambda cell: last_turns(cell, turns))
+    yield from _table_rows(open_table(file, options, notes, keep), options, False, keep, notes, turns)
 
 
 def _is_squad(file: File, options: ReadOptions) -> bool:
@@ -97,12 +95,8 @@ def _is_squad(file: File, options: ReadOptions) -> bool:
     return re.search(r'"paragraphs"\s*:\s*\[\s*{', start) is not None
 
 
-def malformed(place: str, fault: str) -> InputError:
-    return InputError(f"{place}: {fault}. Mend that row; skipping it would misalign the results.")
-
-
-def _as_typed(cell: Any) -> str:
-    return cell if isinstance(cell, str) else as_text(cell)
+def malformed(place: str, error: str) -> InputError:
+    return InputError(f"{place}: {error}. Mend that row; skipping it would misalign the results.")
 
 
 def _has_columns(file: File, options: ReadOptions) -> bool:
@@ -126,22 +120,21 @@ def _line_rows(file: File, options: ReadOptions, paired: bool) -> Iterator[Input
 
 
 def _table_rows(
-    table: Table,
-    options: ReadOptions,
-    paired: bool,
-    keep: Sequence[str],
-    notes: Notes,
-    column: int | None = None,
-    read: Callable[[Any], str] = _as_typed,
+    table: Table, options: ReadOptions, paired: bool, keep: Sequence[str], notes: Notes, turns: int | None = None
 ) -> Iterator[InputRow]:
     if not table.columns:
         yield from (InputRow("", "" if paired else None, dict.fromkeys(keep)) for _ in table.rows)
         return
     kept = {name: table.find(name, "--keep_columns") for name in keep}
-    texts = text_columns(table, options, paired) if column is None else [column]
-    note_columns(table, notes, texts)
+    parts = [] if paired or options.text_column or options.pair_column else instruction_columns(table)
+    column = table.find(options.text_column, "--text_column") if options.text_column else dialogue_column(table)
+    texts = [column] if turns and column is not None else parts or text_columns(table, options, paired)
+    note_columns(
+        table, notes, text=texts[:1] if paired else texts, second_text=texts[1:] * paired, copies=[*kept.values()]
+    )
     for row in table.rows:
-        if row.fault:
-            raise malformed(table.place(row), row.fault)
-        pair = _as_typed(row.cells[texts[1]]) if paired else None
-        yield InputRow(read(row.cells[texts[0]]), pair, {name: as_json(row.cells[at]) for name, at in kept.items()})
+        if row.error:
+            raise malformed(table.place(row), row.error)
+        cells = [row.cells[at] for at in texts] if paired or len(texts) == 1 else [joined(row, texts)]
+        typed = [last_turns(x, turns) if turns else x if isinstance(x, str) else as_text(x) for x in cells]
+        yield InputRow(typed[0], typed[1] if paired else None, {x: as_json(row.cells[at]) for x, at in kept.items()})

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import statistics
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 from kzoo.errors import InputError
 from kzoo.io.files import File, reading
@@ -12,35 +12,29 @@ from kzoo.io.lines import look_ahead, read_lines
 from kzoo.io.notes import Notes, listing
 from kzoo.io.options import ReadOptions
 from kzoo.io.tables.binary import parquet_records, tfrecord_records, worksheet_rows
-from kzoo.io.tables.delimited import delimited_table
-from kzoo.io.tables.grids import MAX_TITLE_ROWS, table_from_grid
-from kzoo.io.tables.names import plain
-from kzoo.io.tables.records import json_table, table_from_records
-from kzoo.io.tables.table import Row, Table
+from kzoo.io.tables.columns import MAX_TITLE_ROWS, table_from_grid
+from kzoo.io.tables.delimited import delimited_rows
+from kzoo.io.tables.records import json_table, table_from_columns, table_from_records
+from kzoo.io.tables.table import Row, Table, plain
 
 MANY_FILES, SMALL_FILE = 20, 16 << 10
 
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
-_FORMATS = {
-    "csv": "csv",
-    "tsv": "tsv",
+_FORMATS = {name: name for name in ("csv", "tsv", "json", "parquet", "xlsx", "tfrecord")}
+_FORMATS |= {
     "tab": "tsv",
-    "json": "json",
     "jsonl": "json",
     "ndjson": "json",
-    "parquet": "parquet",
-    "xlsx": "xlsx",
     "xlsm": "xlsx",
-    "tfrecord": "tfrecord",
     "tfrecords": "tfrecord",
     "tfrec": "tfrecord",
 }
 
 
 def format_of(file: File) -> str:
-    """The table format that the file's extension stands for, or "text"."""
+    """The table format that the file's extension stands for, or "text"; "columns" for a table in memory."""
     name = re.sub(r"[-.]\d+(-of-\d+)?$", "", file.name)  # Shards are numbered after the extension.
-    return _FORMATS.get(os.path.splitext(name)[1][1:].lower(), "text")
+    return _FORMATS.get(os.path.splitext(name)[1][1:].lower(), "columns" if file.columns else "text")
 
 
 def fingerprint_of(files: Sequence[File], settings: object) -> str:
@@ -73,33 +67,26 @@ def looks_like_table(start: list[str], named: Collection[str]) -> bool:
 
 
 def open_table(
-    file: File, options: ReadOptions, notes: Notes, also_named: Collection[str] = (), has_labels: bool = True
+    file: File, options: ReadOptions, notes: Notes, keep: Collection[str] = (), flag: str = "--text_column"
 ) -> Table:
-    form, named = format_of(file), [*options.named_columns, *also_named]
+    """`keep` are further columns that the user named, and `flag` is the one that names the first column to read."""
+    form, named = format_of(file), [*options.named_columns, *keep]
+    if file.columns:
+        return table_from_columns(file.path, file.columns)
     if form == "parquet":
         return table_from_records(file.path, parquet_records(file, options), "row")
     if form == "tfrecord":
         return table_from_records(file.path, tfrecord_records(file, options), "record")
     if form == "xlsx":
-        return table_from_grid(file.path, worksheet_rows(file, options, notes), named, notes, is_sheet=True)
-    return table_from_lines(file, read_lines(file, options), options, notes, also_named, has_labels)
-
-
-def table_from_lines(
-    file: File,
-    lines: Iterator[str],
-    options: ReadOptions,
-    notes: Notes,
-    also_named: Collection[str] = (),
-    has_labels: bool = True,
-) -> Table:
-    form = format_of(file)
-    start, lines = look_ahead(lines)
+        return table_from_grid(file.path, worksheet_rows(file, options, notes), named, flag, notes, "row")
+    start, lines = look_ahead(read_lines(file, options))
     if form == "json" or (form == "text" and looks_like_table(start, named=())):
         return json_table(file.path, lines)
-    named = [*options.named_columns, *also_named]
-    label_first = (options.label_column == "1" or None) if has_labels else False
-    return delimited_table(file.path, form, lines, named, notes, label_first)
+    if re.match(r"\s*<(\?xml|!DOCTYPE tmx|tmx|xliff)\b", "".join(start[:5])):
+        raise InputError(f"{file.path} is XML, such as TMX or XLIFF, which is not read. Export it as TSV or CSV.")
+    label_first = (options.label_column == "1" or None) if flag == "--text_column" else False
+    rows = delimited_rows(file.path, form, lines, named, label_first)
+    return rows if isinstance(rows, Table) else table_from_grid(file.path, rows, named, flag, notes, "line")
 
 
 def column_names(files: Sequence[File]) -> list[str]:

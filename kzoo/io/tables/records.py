@@ -1,32 +1,50 @@
-"""Tables whose rows name their own cells: JSON Lines and JSON arrays."""
+"""Tables whose rows name their own cells, as JSON's do."""
 
 import json
 import re
 from collections.abc import Iterator
-from itertools import starmap
+from itertools import islice, starmap
 from typing import Any, NamedTuple
 
 from kzoo.errors import InputError
 from kzoo.io.lines import MAX_LINE, look_ahead, too_long
-from kzoo.io.tables.table import Row, SpelledFloat, Table, fold
+from kzoo.io.tables.columns import CHAT
+from kzoo.io.tables.table import Row, SpelledFloat, Table, fold, plain
 
-_DECODER = json.JSONDecoder(parse_float=SpelledFloat, strict=False)
+DECODER = json.JSONDecoder(parse_float=SpelledFloat, strict=False)
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
-_BLOCK = 1 << 16
 
 
 class Record(NamedTuple):
     number: int
     fields: dict[str, Any]
-    fault: str | None = None
+    error: str | None = None
 
 
 def json_table(path: str, lines: Iterator[str]) -> Table:
     """The content decides between an array and JSON Lines, since both get called .json."""
     start, lines = look_ahead(lines)
     first = next((line.strip() for line in start if line.strip()), "")
-    spans_lines = first.startswith("[") or first == "{"
-    return table_from_records(path, starmap(_record, json_values(path, lines)) if spans_lines else _json_lines(lines))
+    spans_lines = first.startswith("[") or first.endswith(("{", "["))
+    records = starmap(_record, json_values(path, lines)) if spans_lines else _json_lines(lines)
+    ahead, records = look_ahead(records, lambda record: len(str(record.fields)))
+    filled = [record.fields for record in ahead if record.fields or record.error]
+    if len(filled) == 1 and not first.startswith("[") and (columns := _as_columns(filled[0])):
+        return table_from_columns(path, columns)
+    return table_from_records(path, records)
+
+
+def _as_columns(fields: dict[str, Any]) -> list[tuple[str, list[Any]]]:
+    """A file's only object may hold a list for each column or, as pandas writes it, an object by row number."""
+    numbered = {key: list(x.values()) for key, x in fields.items() if isinstance(x, dict) and "".join(x).isdecimal()}
+    columns = list((fields | numbered).items())
+    are_lists = all(isinstance(x, list) and plain(key) not in CHAT.source.split() for key, x in columns)
+    return columns if are_lists and len({len(x) for _, x in columns}) == 1 else []
+
+
+def table_from_columns(path: str, columns: list[tuple[str, list[Any]]]) -> Table:
+    rows = enumerate(zip(*(cells for _, cells in columns), strict=True), 1)
+    return Table(path, [name.strip() for name, _ in columns], (Row(at, list(cells)) for at, cells in rows), "row")
 
 
 def table_from_records(path: str, records: Iterator[Record], unit: str = "line") -> Table:
@@ -36,13 +54,13 @@ def table_from_records(path: str, records: Iterator[Record], unit: str = "line")
     for record in start:
         for key in record.fields:
             names.setdefault(fold(key), key.strip())
-    if not names and (bad := next((record for record in start if record.fault), None)):
-        raise InputError(f"{path}, {unit} {bad.number}: {bad.fault}. Each row should be a JSON object.")
+    if not names and (bad := next((record for record in start if record.error), None)):
+        raise InputError(f"{path}, {unit} {bad.number}: {bad.error}. Each row should be a JSON object.")
 
     def rows() -> Iterator[Row]:
-        for number, fields, fault in records:
+        for number, fields, error in records:
             folded = {fold(key): cell for key, cell in fields.items()}
-            yield Row(number, [folded.get(name) for name in names], fault)
+            yield Row(number, [*(folded.pop(name, None) for name in names), *folded.values()], error)
 
     return Table(path, list(names.values()), rows(), unit)
 
@@ -56,13 +74,16 @@ def _record(number: int, value: Any) -> Record:
 def _json_lines(lines: Iterator[str]) -> Iterator[Record]:
     for number, line in enumerate(lines, 1):
         try:
-            yield _record(number, _DECODER.decode(line.strip().removesuffix(",") or "{}"))
+            yield _record(number, DECODER.decode(line.strip().removesuffix(",") or "{}"))
         except (ValueError, RecursionError):
             yield Record(number, {}, "not valid JSON")
 
 
 def json_values(path: str, lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
-    """Streams the items of an array, or objects that follow one another, each with its line's number."""
+    """Streams the items of an array, or objects that follow one another, each with its line's number.
+
+    Streaming parsers such as ijson give no line numbers, and reject the NaN that Python writes.
+    """
     text, at, number = "", 0, 1
     in_array = closed = False
     while True:
@@ -75,30 +96,21 @@ def json_values(path: str, lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
             in_array, closed, at = not in_array, in_array, at + 1
             continue
         try:
-            value, end = _DECODER.raw_decode(text, at)
+            value, end = DECODER.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
-            stop = getattr(error, "pos", at)
-            unfinished = stop >= len(text) or "Unterminated string" in str(error)
-            if unfinished and (more := _take(lines, max(_BLOCK, len(text) - at))):
+            stop, why = (error.pos, error.msg) if isinstance(error, json.JSONDecodeError) else (at, "too large")
+            unfinished = stop >= len(text) or "Unterminated string" in why
+            # Doubling the lines each time keeps the work in step with the value's size.
+            if unfinished and (more := "".join(line + "\n" for line in islice(lines, 64 + text.count("\n", at)))):
                 if len(text) - at > MAX_LINE:
                     raise too_long(f"{path}: the JSON value at line {number}") from None
                 text, at = text[at:] + more, 0
                 continue
             if at == len(text) and not in_array:
                 return
-            cause = "the JSON is cut off" if unfinished else f"not valid JSON ({getattr(error, 'msg', 'too large')})"
+            cause = "the JSON is cut off" if unfinished else f"not valid JSON ({why})"
             line = number + text.count("\n", at, min(stop, len(text) - 1))
             raise InputError(f"{path}, line {line}: {cause}. Mend it or export it again.") from None
         yield number, value
         number += text.count("\n", at, end)
         at = end
-
-
-def _take(lines: Iterator[str], characters: int) -> str:
-    block = []
-    for line in lines:
-        block.append(line + "\n")
-        characters -= len(line) + 1
-        if characters <= 0:
-            break
-    return "".join(block)

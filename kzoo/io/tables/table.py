@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from kzoo.errors import InputError
 from kzoo.io.lines import look_ahead
 from kzoo.io.notes import listing
-from kzoo.io.tables.names import plain
 
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -63,6 +62,11 @@ def fold(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip().casefold())
 
 
+def plain(name: str) -> str:
+    """The form in which the names of columns are compared: in lower case, with letters and digits only."""
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
 def is_continuous(cells: list[str]) -> bool:
     """Whether these are plainly measurements, and not the names of classes."""
     distinct = {as_number(cell) for cell in set(cells) if fold(cell) not in ("", "nan", "na")}
@@ -74,16 +78,21 @@ def is_continuous(cells: list[str]) -> bool:
 
 
 class Row(NamedTuple):
-    number: int  # The line on which it starts, or its place in a file that has no lines.
-    cells: list[Any]
-    fault: str | None = None  # Why it is malformed.
+    number: int  # The line on which it starts, or its position in a file that has no lines.
+    cells: list[Any]  # Any beyond the table's columns are those of keys that its first rows lack.
+    error: str | None = None  # Why it is malformed.
 
     @property
     def is_blank(self) -> bool:
-        return not self.fault and not any(map(as_text, self.cells))
+        return not self.error and not any(map(as_text, self.cells))
 
     def size(self) -> int:
         return sum(len(str(cell)) for cell in self.cells)
+
+
+def joined(row: Row, columns: list[int]) -> str:
+    """The text of several cells, with a blank line between."""
+    return "\n\n".join(filter(None, (as_text(row.cells[at]) for at in columns)))
 
 
 @dataclass
@@ -98,18 +107,28 @@ class Table:
 
     def __post_init__(self) -> None:
         start, self.rows = look_ahead(self.rows, Row.size)
-        self._sample = [row for row in start if not row.fault and not row.is_blank]
+        self._sample = [row for row in start if not row.error and not row.is_blank]
 
     def sample(self, column: int) -> list[str]:
         """The column's first cells, less the empty ones."""
         return [text for row in self._sample if (text := as_text(row.cells[column]))]
 
-    def holds_objects(self, column: int) -> bool:
-        cells = (row.cells[column] for row in self._sample)
-        return any(isinstance(cell[0] if cell and isinstance(cell, list) else cell, dict) for cell in cells)
+    def holds(self, column: int, kind: type) -> bool:
+        """Whether any of the column's first cells is a `kind`, or a list of such."""
+        return any(isinstance(item, kind) for item in self._items(column))
 
-    def holds_lists(self, column: int) -> bool:
-        return any(isinstance(row.cells[column], list) for row in self._sample)
+    def has_keys(self, column: int, keys: str) -> bool:
+        return any(isinstance(item, dict) and item.keys() & keys.split() for item in self._items(column))
+
+    def _items(self, column: int) -> list[Any]:
+        cells = [row.cells[column] for row in self._sample]
+        return cells + [cell[0] for cell in cells if cell and isinstance(cell, list)]
+
+    def is_sparse(self, column: int) -> bool:
+        return len(self.sample(column)) < len(self._sample) / 5
+
+    def are_filled_together(self, *columns: int) -> bool:
+        return any(all(as_text(row.cells[at]) for at in columns) for row in self._sample)
 
     def place(self, row: Row) -> str:
         return f"{self.path}, {self.unit} {row.number}"

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from kzoo.errors import InputError
 from kzoo.io.files import File
 from kzoo.io.lines import read_lines
-from kzoo.io.notes import Notes, Skipped
+from kzoo.io.notes import Notes, Skipped, listing, show_start
 from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
 from kzoo.io.sources import Source, describe, list_files
-from kzoo.io.tables.names import plain
-from kzoo.io.tables.opening import format_of
-from kzoo.io.tables.targets import in_label_order, settle_labels
+from kzoo.io.tables.examples import in_label_order, settle_labels
+from kzoo.io.tables.opening import format_of, open_table
+from kzoo.io.tables.table import as_text, plain
 from kzoo.io.text.tags import inside, is_tag
 
 CONLLU_COLUMNS = 10
@@ -52,6 +52,8 @@ def read_tagged(
 ) -> Tagged:
     """Reads a word and its tag from each line, with empty lines between sentences.
 
+    A table may instead have a column that numbers the sentences, or a list of words and a list of tags in each row.
+
     `labels` are those of the training set or the model. With none, each `B-` tag found brings its `I-` tag along.
     """
     notes, skipped = Notes(), Skipped()
@@ -68,6 +70,7 @@ def read_tagged(
                 "be a word and its tag; --text_column and --label_column give their columns, by number."
             )
         names = in_label_order({*names, *(inside(name, names) for name in names)})
+    show_start(describe(source), [[" ".join(f"{x}/{tag}" for _, x, tag in row)] for row in found[:2]], len(found))
     tags = (tag for (tag,) in settled)
     return Tagged([[word for _, word, _ in row] for row in found], [[next(tags) for _ in row] for row in found], names)
 
@@ -76,11 +79,8 @@ def _sentences(
     file: File, options: ReadOptions, notes: Notes, skipped: Skipped
 ) -> Iterator[list[tuple[str, str, str]]]:
     """Each word with its place and its tag."""
-    if format_of(file) not in ("text", "tsv"):
-        raise InputError(
-            f"{file.path}: tags must be in CoNLL's layout: on each line a word, a tab or spaces, and its tag."
-        )
-    blocks = split_blocks(list(read_lines(file, options)))
+    is_text = format_of(file) in ("text", "tsv")
+    blocks = split_blocks(list(read_lines(file, options))) if is_text else _table_blocks(file, options, notes)
     if not blocks:
         return
     width = collections.Counter(len(cells) for block in blocks for _, cells in block).most_common(1)[0][0]
@@ -89,20 +89,93 @@ def _sentences(
             f"{file.path}, line {blocks[0][0][0]}: a word needs a tag after it, with a tab or spaces between."
         )
     header = [plain(cell) for cell in blocks[0][0][1]]
-    if not (_WORDS & set(header) and _TAGS & set(header)):
+    if not is_text or (_WORDS & set(header) and _TAGS & set(header)):
+        blocks[0] = blocks[0][1:]
+    else:
         header = []
-    is_numbered = width > 2 and all(block[0][1][0].startswith("1") for block in blocks[bool(header) :] or blocks)
+    blocks = list(filter(None, blocks))
+    columns = list(zip(*(cells for block in blocks for _, cells in block if len(cells) == width), strict=True))
+    if not columns:
+        return
+    is_numbered = width > 2 and sum(bool(re.search(r"^$|\d", cell)) for cell in columns[0]) > 0.9 * len(columns[0])
     is_conllu = is_numbered and width == CONLLU_COLUMNS
     word = _column(file, options.text_column, "--text_column", header, _WORDS, width, int(is_numbered))
     tag = _column(file, options.label_column, "--label_column", header, _TAGS, width, 3 if is_conllu else width - 1)
-    notes.say(file.path, f"words from column {word + 1}; tags from column {tag + 1}.")
-    for block in [blocks[0][bool(header) :], *blocks[1:]]:
+    others = [at for at in range(width) if at not in (word, tag)]
+    rivals = [
+        at for at in others if _are_span_tags(columns[at]) and (not header or re.search("tag|ner|label", header[at]))
+    ]
+    if rivals and not (options.label_column or is_conllu):
+        ways = ", or ".join(f"--label_column={at + 1}" for at in sorted([tag, *rivals]))
+        raise InputError(f"{file.path} has several columns of tags. Pass {ways}.")
+    unused = f"; unused: column {listing([at + 1 for at in others])}" * bool(others)
+    notes.say(file.path, f"words from column {word + 1}; tags from column {tag + 1}{unused}.")
+    if len(blocks) == 1:
+        blocks = _by_sentence_id(
+            blocks[0], [at for at in others if _are_ids(columns[at], "".join(header[at : at + 1]))]
+        )
+    for block in blocks:
         # CoNLL-U numbers a contraction "1-2" and an implied word "1.1", beside the words themselves.
         block = [line for line in block if not (is_conllu and re.search(r"[-.]", line[1][0]))]
         if bad := [number for number, cells in block if len(cells) != width or not (cells[word] and cells[tag])]:
-            skipped.add(f"{file.path}, line {bad[0]}", f"not {width} columns, so its sentence is left out")
+            skipped.add(
+                f"{file.path}, {'line' if is_text else 'row'} {bad[0]}",
+                f"not {width} columns, so its sentence is left out",
+            )
         elif block:
-            yield [(f"{file.path}, line {number}", cells[word], cells[tag]) for number, cells in block]
+            yield [
+                (f"{file.path}, {'line' if is_text else 'row'} {number}", cells[word], cells[tag])
+                for number, cells in block
+            ]
+
+
+def _table_blocks(file: File, options: ReadOptions, notes: Notes) -> list[list[Line]]:
+    """The header and the rows of a table. An empty row ends a sentence, and a row of lists is one."""
+    table = open_table(file, options, notes)
+    names = set(map(plain, table.columns))
+    if not ((_WORDS & names or options.text_column) and (_TAGS & names or options.label_column)):
+        raise InputError(
+            f"{file.path}: tags must be in CoNLL's layout, with a word and its tag on each line, or in a table with "
+            "columns for --text_column and --label_column."
+        )
+    blocks: list[list[Line]] = [[(0, table.columns)]]
+    for row in table.rows:
+        cells = row.cells[: len(table.columns)]
+        if lengths := [len(cell) for cell in cells if isinstance(cell, list)]:
+            lists = (cell if isinstance(cell, list) else [cell] * max(lengths) for cell in cells)
+            blocks += [[(row.number, list(map(as_text, line))) for line in itertools.zip_longest(*lists)], []]
+        elif row.is_blank:
+            blocks.append([])
+        else:
+            blocks[-1].append((row.number, [""] if row.error else list(map(as_text, cells))))
+    return blocks
+
+
+def _are_span_tags(cells: Sequence[str]) -> bool:
+    """Whether they mark spans. CoNLL-2003's phrase chunks do not count, as its entities are what is meant."""
+    return all(map(is_tag, cells)) and len(set(cells)) > 1 and not {"B-NP", "I-NP"} & set(cells)
+
+
+def _are_ids(cells: Sequence[str], name: str) -> bool:
+    """Whether the cells tell sentences apart: one id for each, or numbers of words that start again."""
+    runs = [cell for cell, _ in itertools.groupby(filter(None, cells))]
+    are_numbers = all(re.search(r"\d", cell) for cell in runs)
+    return "sent" in name or (are_numbers and (len(set(runs)) == len(runs) < len(cells) or _counts_words(cells)))
+
+
+def _counts_words(cells: Sequence[str]) -> bool:
+    is_count = all(map(str.isdecimal, cells)) and len(set(cells)) < len(list(itertools.groupby(cells)))
+    return is_count and all(b == cells[0] or int(b) == int(a) + 1 for a, b in itertools.pairwise(cells))
+
+
+def _by_sentence_id(lines: list[Line], columns: list[int]) -> list[list[Line]]:
+    """Splits where an id changes or a count starts again. An id may be given with a sentence's first word alone."""
+    starts = {0}
+    for at in columns:
+        ids = [(index, cells[at]) for index, (_, cells) in enumerate(lines) if at < len(cells) and cells[at]]
+        counts = len(ids) == len(lines) and _counts_words([cell for _, cell in ids])
+        starts |= {index for (_, a), (index, b) in itertools.pairwise(ids) if (b == ids[0][1] if counts else a != b)}
+    return [lines[start:end] for start, end in itertools.pairwise([*sorted(starts), len(lines)])]
 
 
 def split_blocks(lines: list[str]) -> list[list[Line]]:
@@ -145,14 +218,14 @@ class Parse(NamedTuple):
 
 
 def read_parses(source: Source, options: ReadOptions = DEFAULT_OPTIONS) -> list[Parse]:
-    """A faulty sentence is left out, with a warning."""
+    """A malformed sentence is left out, with a warning."""
     parses, skipped = [], Skipped()
     for file in list_files(source, Notes()):
         for block in split_blocks(list(read_lines(file, options))):
             # Comments, a contraction "1-2" and an implied word "1.1" stand beside the words themselves.
             lines = [line for line in block if not re.match(r"#|\d+[-.]\d", line[1][0])]
-            if fault := _fault(lines):
-                skipped.add(f"{file.path}, line {fault[0]}", f"{fault[1]}, so its sentence is left out")
+            if error := _first_error(lines):
+                skipped.add(f"{file.path}, line {error[0]}", f"{error[1]}, so its sentence is left out")
             elif lines:
                 words, governors, relations = ([cells[at] for _, cells in lines] for at in (1, 6, 7))
                 parses.append(Parse(words, [int(x) - 1 for x in governors], [x.partition(":")[0] for x in relations]))
@@ -162,12 +235,12 @@ def read_parses(source: Source, options: ReadOptions = DEFAULT_OPTIONS) -> list[
     return parses
 
 
-def _fault(lines: list[Line]) -> tuple[int, str] | None:
-    for place, (number, cells) in enumerate(lines, 1):
+def _first_error(lines: list[Line]) -> tuple[int, str] | None:
+    for position, (number, cells) in enumerate(lines, 1):
         if len(cells) != CONLLU_COLUMNS:
             return number, f"not {CONLLU_COLUMNS} columns"
-        if cells[0] != str(place):
-            return number, f"word {place} is numbered {cells[0]!r:.20}"
+        if cells[0] != str(position):
+            return number, f"word {position} is numbered {cells[0]!r:.20}"
         if not (cells[6].isdecimal() and int(cells[6]) <= len(lines)):
             return number, f"column 7 is {cells[6]!r:.20}, which is no word's number"
     return None

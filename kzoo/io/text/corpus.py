@@ -2,24 +2,16 @@
 
 import os
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from kzoo.errors import InputError
 from kzoo.io.files import File
 from kzoo.io.lines import look_ahead, read_lines
-from kzoo.io.notes import Notes, Skipped
+from kzoo.io.notes import Notes, Skipped, show_start
 from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
 from kzoo.io.sources import Source, describe, list_files
 from kzoo.io.tables.columns import note_columns, text_columns
-from kzoo.io.tables.opening import (
-    MANY_FILES,
-    are_small_texts,
-    fingerprint_of,
-    format_of,
-    looks_like_table,
-    open_table,
-    table_from_lines,
-)
+from kzoo.io.tables.opening import MANY_FILES, are_small_texts, fingerprint_of, format_of, looks_like_table, open_table
 from kzoo.io.tables.table import Table, as_text
 
 MAX_JOINED = 100_000  # Lines are joined into one document up to about this many characters.
@@ -54,16 +46,18 @@ class Corpus:
         self.size_bytes = sum(file.size for file in self._files)
         self._kind = "files" if options.documents == "auto" and are_small_texts(self._files) else options.documents
 
-        found, skipped = False, Skipped()
+        found: list[str] = []
+        skipped = Skipped()
         for count, file in enumerate(self._files, 1):
             if os.path.exists(file.path) and not os.path.isfile(file.path):
                 raise InputError(f"{file.path} is not a file, and a corpus is read several times. Save it first.")
-            found |= next(self._documents(file, skipped), None) is not None
+            found += islice(self._documents(file, skipped), 1 if found else 2)
             if found and count >= CHECKED_FILES:
                 break
         if not found:
             raise InputError(f"{describe(source)} is empty: it holds no text. {skipped}".strip())
         self._files[0].position = 0
+        show_start(describe(source), list(zip(found)))
 
     def __iter__(self) -> Iterator[str]:
         done, skipped = 0, Skipped()
@@ -79,7 +73,7 @@ class Corpus:
 
     @property
     def share_read(self) -> float:
-        """How far the latest pass has come, from 0 to 1."""
+        """The fraction of the bytes that the latest pass has read."""
         done, file = self._progress
         return min(1.0, (done + file.position) / max(1, self.size_bytes))
 
@@ -96,7 +90,7 @@ class Corpus:
         start, lines = look_ahead(read_lines(file, options))
         named = [options.text_column] if options.text_column else []
         if (named or kind == "auto") and looks_like_table(start, named):
-            return self._cells(table_from_lines(file, lines, options, self._notes), skipped)
+            return self._cells(open_table(file, options, self._notes), skipped)
         if self._verbatim and kind in ("auto", "files"):
             self.is_stream |= len(self._files) < MANY_FILES
             self._notes.say(file.path, "each file is one stream of text, line breaks and all (--documents=files).")
@@ -112,12 +106,12 @@ class Corpus:
         if not table.columns:
             return
         columns = text_columns(table, self._options, paired=bool(self._options.pair_column))
-        note_columns(table, self._notes, columns)
+        note_columns(table, self._notes, text=columns)
         for row in table.rows:
-            texts = [] if row.fault else [text for column in columns if (text := as_text(row.cells[column]))]
+            texts = [] if row.error else [text for column in columns if (text := as_text(row.cells[column]))]
             yield from texts
             if not texts and not row.is_blank:
-                skipped.add(table.place(row), row.fault or "no text")
+                skipped.add(table.place(row), row.error or "no text")
 
 
 def _has_paragraphs(lines: list[str]) -> bool:

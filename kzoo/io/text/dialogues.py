@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, Self
 from kzoo.io.files import File
 from kzoo.io.lines import look_ahead, read_lines
 from kzoo.io.options import ReadOptions
-from kzoo.io.tables.names import DIALOGUES, plain
+from kzoo.io.tables.columns import CHAT
 from kzoo.io.tables.opening import format_of
 from kzoo.io.tables.records import json_values
 from kzoo.io.tables.table import Table, as_text
 
 END_OF_TURN = "__eou__"
-_TEXT_KEYS, _ROLE_KEYS = ("content", "text", "value", "utterance"), ("role", "from", "speaker")
-_ANSWERING_ROLES = {"assistant", "gpt", "bot"}
+_TEXT_KEYS, _ROLE_KEYS, _REPLYING_ROLES = CHAT.content.split(), CHAT.role.split(), set(CHAT.target.split())
+_ASKING_ROLES, _UNSPOKEN_ROLES = {"user", "human"}, {"system", "developer"}
 
 
 class Turns(str):
@@ -33,15 +33,15 @@ class Turns(str):
 class Dialogue(NamedTuple):
     place: str
     turns: list[Any]  # strings, or objects with a text and perhaps a role
-    fault: str | None = None
+    error: str | None = None
 
     def pairs(self, most: int) -> list[tuple[Turns, str]]:
         """Each turn is a target after the `most` before it; where one role is an assistant's, its turns alone."""
         turns = _spoken(self.turns)
         texts, roles = [text for _, text in turns], [role for role, _ in turns]
-        answering, whole = _ANSWERING_ROLES.intersection(roles) or set(roles), "\n".join(texts)
-        places = (at for at in range(1, len(texts)) if roles[at] in answering)
-        return [(Turns.of(texts[max(0, at - most) : at], whole), texts[at]) for at in places]
+        replying, whole = _REPLYING_ROLES.intersection(roles) or set(roles) - _ASKING_ROLES, "\n".join(texts)
+        replies = (at for at in range(1, len(texts)) if roles[at] in replying)
+        return [(Turns.of(texts[max(0, at - most) : at], whole), texts[at]) for at in replies]
 
 
 def last_turns(dialogue: Any, most: int) -> str:
@@ -69,19 +69,12 @@ def dialogue_lines(file: File, options: ReadOptions) -> Iterator[Dialogue] | Non
     return None
 
 
-def dialogue_column(table: Table) -> int | None:
-    """The column whose cells are lists of turns."""
-    lists = [at for at in range(len(table.columns)) if table.holds_lists(at)]
-    named = [at for at in lists if plain(table.columns[at]) in DIALOGUES]
-    return named[0] if named else lists[0] if len(table.columns) == len(lists) == 1 else None
-
-
 def dialogues_in(table: Table, column: int) -> Iterator[Dialogue]:
     for row in table.rows:
         if isinstance(turns := row.cells[column], list):
-            yield Dialogue(table.place(row), turns, row.fault)
+            yield Dialogue(table.place(row), turns, row.error)
         elif not row.is_blank:
-            yield Dialogue(table.place(row), [], row.fault or "no list of turns")
+            yield Dialogue(table.place(row), [], row.error or "no list of turns")
 
 
 def _from_arrays(values: Iterator[tuple[str, Any]]) -> Iterator[Dialogue]:
@@ -107,13 +100,20 @@ def _is_turn_object(turn: Any) -> bool:
 
 
 def _spoken(turns: list[Any]) -> list[tuple[str, str]]:
-    return [(role, text) for role, text in map(_role_and_text, turns) if text and role != "system"]
+    return [(role, text) for role, text in map(_role_and_text, turns) if text and role not in _UNSPOKEN_ROLES]
 
 
 def _role_and_text(turn: Any) -> tuple[str, str]:
     """A turn is kept to one line, since a line break marks its end."""
     fields = turn if isinstance(turn, dict) else {"text": turn}
     role, text = (
-        next((as_text(fields[key]) for key in keys if key in fields), "") for keys in (_ROLE_KEYS, _TEXT_KEYS)
+        next((_text_of(fields[key]) for key in keys if key in fields), "") for keys in (_ROLE_KEYS, _TEXT_KEYS)
     )
     return role.casefold(), text.replace("\n", " ")
+
+
+def _text_of(content: Any) -> str:
+    """A message may be a list of parts. Those with no text, such as images and calls of tools, are left out."""
+    if isinstance(content, list):
+        return as_text(list(map(_text_of, content)))
+    return as_text(content.get("text") if isinstance(content, dict) else content)

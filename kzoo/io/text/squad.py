@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 from kzoo.errors import InputError
 from kzoo.io.files import File
 from kzoo.io.lines import read_lines
-from kzoo.io.notes import Notes, Skipped
+from kzoo.io.notes import Notes, Skipped, show_start
 from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
 from kzoo.io.sources import Source, describe, list_files
+from kzoo.io.tables.opening import format_of, open_table
+from kzoo.io.tables.records import DECODER
 from kzoo.io.tables.table import as_number, as_text, fold
 
 
@@ -44,31 +46,36 @@ class Questions:
 
 
 def read_questions(source: Source, options: ReadOptions = DEFAULT_OPTIONS) -> Questions:
-    """Reads SQuAD 1.1 or 2.0, or JSON objects that each have a `question`, a `context` and `answers`."""
+    """Reads SQuAD 1.1 or 2.0, or any table whose rows have a `question`, a `context` and `answers`."""
     rows, skipped = [], Skipped()
     for file in list_files(source, Notes()):
         for number, record in enumerate(question_records(file, options), 1):
             try:
                 rows.append(_question(record))
-            except (LookupError, TypeError, ValueError, AttributeError) as error:
-                cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
-                skipped.add(f"{file.path}, question {number}", cause)
+            except InputError as error:
+                skipped.add(f"{file.path}, question {number}", str(error))
     if not rows:
         raise InputError(f"{describe(source)} has no usable questions. {skipped}".strip())
     skipped.report()
+    show_start(describe(source), [row[:3] for row in rows[:2]], len(rows))
     return Questions(rows)
 
 
 def question_records(file: File, options: ReadOptions) -> Iterator[dict[str, Any]]:
     """An object for each question, with its context in it."""
-    text, decoder, at = "\n".join(read_lines(file, options)), json.JSONDecoder(strict=False), 0
+    if format_of(file) not in ("json", "text"):
+        table = open_table(file, options, Notes())
+        rows = (row for row in table.rows if not row.is_blank)
+        yield from _flattened([{} if x.error else dict(zip(table.columns, x.cells, strict=False)) for x in rows], {})
+        return
+    text, at = "\n".join(read_lines(file, options)), 0
     while value_start := re.compile(r"\S").search(text, at):
         try:
-            value, at = decoder.raw_decode(text, value_start.start())
+            value, at = DECODER.raw_decode(text, value_start.start())
         except (ValueError, RecursionError) as error:
+            line, why = (error.lineno, error.msg) if isinstance(error, json.JSONDecodeError) else (1, "too deep")
             raise InputError(
-                f"{file.path}, line {getattr(error, 'lineno', 1)}: not valid JSON "
-                f"({getattr(error, 'msg', 'too deep')}). "
+                f"{file.path}, line {line}: not valid JSON ({why}). "
                 "Questions must be in SQuAD's JSON, or JSON Lines with `question`, `context` and `answers`."
             ) from None
         yield from _flattened(value, {})
@@ -89,19 +96,28 @@ def _folded(value: Any) -> dict[str, Any]:
 
 
 def _question(record: dict[str, Any]) -> Question:
-    question, context, answers = as_text(record["question"]), record["context"], record["answers"]
+    record = {"answers": record.get("answer")} | record
+    if lacking := [key for key in ("question", "context", "answers") if record.get(key) in (None, "")]:
+        raise InputError(f"it has no {lacking[0]!r}")
+    question, context, answers = as_text(record["question"]), record["context"], _listed(record["answers"])
     if not (question and isinstance(context, str) and context.strip()):
-        raise ValueError("no text")
-    if isinstance(answers, dict):  # a list for each key
-        columns = _folded(answers)
-        answers = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    answers = [_folded(answer) for answer in answers]
-    texts = tuple(str(answer["text"] or "").strip() for answer in answers)
+        raise InputError("no text")
+    # An answer is a text, a number, or an object. One object may have a list for each key.
+    answers = [_folded(x) if isinstance(x, dict) else record | {"text": x} for x in answers]
+    if any("text" not in answer for answer in answers):
+        raise InputError("an answer has no 'text'")
+    texts = tuple("" if x is None else str(x).strip() for answer in answers for x in _listed(answer["text"]))
     if not texts:
         return Question(question, context, (), 0)
+    starts = [match.start() for match in re.finditer(f"(?={re.escape(texts[0])})", context)] if texts[0] else []
+    if not starts:
+        raise InputError("the answer is not in the context")
+    if (given := as_number(_listed(answers[0].get("answer_start"))[:1])) is None:
+        whole_word = re.search(rf"(?<!\w){re.escape(texts[0])}(?!\w)", context)
+        given = whole_word.start() if whole_word else 0
     # Offsets slip when a context is edited, or was counted in other units.
-    places = [match.start() for match in re.finditer(f"(?={re.escape(texts[0])})", context)] if texts[0] else []
-    if not places:
-        raise ValueError("the answer is not in the context")
-    given = as_number(answers[0].get("answer_start")) or 0
-    return Question(question, context, texts, min(places, key=lambda place: abs(place - given)))
+    return Question(question, context, texts, min(starts, key=lambda start: abs(start - given)))
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
