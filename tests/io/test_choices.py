@@ -221,6 +221,8 @@ WORDS = [(s, w, word, tag) for s, sentence in enumerate(SENTENCES) for w, (word,
     ("name", "content"),
     [
         ("a.tsv", "sentence_id\tword\ttag\n" + bare((s, word, tag) for s, _, word, tag in WORDS)),
+        ("a.tsv", "Entities\n\nsentence\tword\ttag\n" + bare((s, word, tag) for s, _, word, tag in WORDS)),
+        ("a.tsv", '"id"\t"word"\t"tag"\n' + bare((s, f'"{word}"', f'"{tag}"') for s, _, word, tag in WORDS)),
         ("a.tsv", bare((f"s{s}", word, tag) for s, _, word, tag in WORDS)),
         ("a.txt", bare((w + 1, word, tag) for _, w, word, tag in WORDS)),
         ("a.csv", "Sentence #,Word,Tag\n" + table((f"Sentence: {s}" * (not w), *rest) for s, w, *rest in WORDS)),

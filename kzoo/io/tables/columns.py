@@ -193,7 +193,7 @@ def text_columns(table: Table, options: ReadOptions, paired: bool | None, taken:
     names = {at: plain(name) for at, name in enumerate(table.columns) if at not in taken}
     by_name = {name: at for at, name in names.items()}
     usual = [[by_name[first], by_name[second]] for first, second in PAIRS if {first, second} <= by_name.keys()]
-    possible = [at for at, name in names.items() if name not in LABELS and not _is_id(table.columns[at])]
+    possible = [at for at, name in names.items() if name not in {*LABELS, "split"} and not _is_id(table.columns[at])]
     possible = [at for at in possible if not table.holds(at, dict)] or possible
     full = [at for at in possible if not table.is_sparse(at)]
     worded = [at for at in full if not _is_numeric(table.sample(at))]

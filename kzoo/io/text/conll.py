@@ -13,6 +13,7 @@ from kzoo.io.lines import read_lines
 from kzoo.io.notes import Notes, Skipped, listing, show_start
 from kzoo.io.options import DEFAULT_OPTIONS, ReadOptions
 from kzoo.io.sources import Source, describe, list_files
+from kzoo.io.tables.columns import MAX_TITLE_ROWS
 from kzoo.io.tables.examples import in_label_order, settle_labels
 from kzoo.io.tables.opening import format_of, open_table
 from kzoo.io.tables.table import as_text, plain
@@ -23,6 +24,7 @@ _WORDS, _TAGS = (
     {"word", "words", "token", "tokens", "text", "form"},
     {"tag", "tags", "label", "labels", "ner", "nertags"},
 )
+_SENTENCE_ID = re.compile(r"sent(ence)?(id|idx|index|no|nr|num|number)?")
 
 Line = tuple[int, list[str]]  # its number and its cells
 
@@ -80,7 +82,12 @@ def _sentences(
 ) -> Iterator[list[tuple[str, str, str]]]:
     """Each word with its place and its tag."""
     is_text = format_of(file) in ("text", "tsv")
-    blocks = split_blocks(list(read_lines(file, options))) if is_text else _table_blocks(file, options, notes)
+    lines = list(read_lines(file, options)) if is_text else []
+    blocks = split_blocks(lines)
+    if blocks and any(_is_header(re.split("[\t,;]", line)) for line in lines[:MAX_TITLE_ROWS]):
+        first = blocks[0][0][1]  # A title, quote marks or commas make it a table, and not CoNLL's layout.
+        is_text = _is_header(first) and '"' not in first[-1]
+    blocks = blocks if is_text else _table_blocks(file, options, notes)
     if not blocks:
         return
     width = collections.Counter(len(cells) for block in blocks for _, cells in block).most_common(1)[0][0]
@@ -89,7 +96,7 @@ def _sentences(
             f"{file.path}, line {blocks[0][0][0]}: a word needs a tag after it, with a tab or spaces between."
         )
     header = [plain(cell) for cell in blocks[0][0][1]]
-    if not is_text or (_WORDS & set(header) and _TAGS & set(header)):
+    if not is_text or _is_header(header):
         blocks[0] = blocks[0][1:]
     else:
         header = []
@@ -101,6 +108,7 @@ def _sentences(
     is_conllu = is_numbered and width == CONLLU_COLUMNS
     word = _column(file, options.text_column, "--text_column", header, _WORDS, width, int(is_numbered))
     tag = _column(file, options.label_column, "--label_column", header, _TAGS, width, 3 if is_conllu else width - 1)
+    header += [""] * (width - len(header)) * bool(header)
     others = [at for at in range(width) if at not in (word, tag)]
     rivals = [
         at for at in others if _are_span_tags(columns[at]) and (not header or re.search("tag|ner|label", header[at]))
@@ -110,11 +118,9 @@ def _sentences(
         raise InputError(f"{file.path} has several columns of tags. Pass {ways}.")
     unused = f"; unused: column {listing([at + 1 for at in others])}" * bool(others)
     notes.say(file.path, f"words from column {word + 1}; tags from column {tag + 1}{unused}.")
-    if len(blocks) == 1:
-        blocks = _by_sentence_id(
-            blocks[0], [at for at in others if _are_ids(columns[at], "".join(header[at : at + 1]))]
-        )
-    for block in blocks:
+    ids = [at for at in others if header and _SENTENCE_ID.fullmatch(header[at])]
+    ids += [at for at in others if len(blocks) == 1 and _are_ids(columns[at])]
+    for block in (sentence for block in blocks for sentence in _by_sentence_id(block, ids)):
         # CoNLL-U numbers a contraction "1-2" and an implied word "1.1", beside the words themselves.
         block = [line for line in block if not (is_conllu and re.search(r"[-.]", line[1][0]))]
         if bad := [number for number, cells in block if len(cells) != width or not (cells[word] and cells[tag])]:
@@ -127,6 +133,10 @@ def _sentences(
                 (f"{file.path}, {'line' if is_text else 'row'} {number}", cells[word], cells[tag])
                 for number, cells in block
             ]
+
+
+def _is_header(cells: list[str]) -> bool:
+    return not (_WORDS.isdisjoint(map(plain, cells)) or _TAGS.isdisjoint(map(plain, cells)))
 
 
 def _table_blocks(file: File, options: ReadOptions, notes: Notes) -> list[list[Line]]:
@@ -156,11 +166,11 @@ def _are_span_tags(cells: Sequence[str]) -> bool:
     return all(map(is_tag, cells)) and len(set(cells)) > 1 and not {"B-NP", "I-NP"} & set(cells)
 
 
-def _are_ids(cells: Sequence[str], name: str) -> bool:
+def _are_ids(cells: Sequence[str]) -> bool:
     """Whether the cells tell sentences apart: one id for each, or numbers of words that start again."""
     runs = [cell for cell, _ in itertools.groupby(filter(None, cells))]
     are_numbers = all(re.search(r"\d", cell) for cell in runs)
-    return "sent" in name or (are_numbers and (len(set(runs)) == len(runs) < len(cells) or _counts_words(cells)))
+    return are_numbers and (len(set(runs)) == len(runs) < len(cells) or _counts_words(cells))
 
 
 def _counts_words(cells: Sequence[str]) -> bool:
