@@ -84,7 +84,7 @@ def _sentences(
     is_text = format_of(file) in ("text", "tsv")
     lines = list(read_lines(file, options)) if is_text else []
     blocks = split_blocks(lines)
-    if blocks and any(_is_header(re.split("[\t,;]", line)) for line in lines[:MAX_TITLE_ROWS]):
+    if blocks and any(_is_header(re.split("[\t,;]", line)) for line in lines[:MAX_TITLE_ROWS] if line[:1] != "#"):
         first = blocks[0][0][1]  # A title, quote marks or commas make it a table, and not CoNLL's layout.
         is_text = _is_header(first) and '"' not in first[-1]
     blocks = blocks if is_text else _table_blocks(file, options, notes)
@@ -120,7 +120,7 @@ def _sentences(
     notes.say(file.path, f"words from column {word + 1}; tags from column {tag + 1}{unused}.")
     ids = [at for at in others if header and _SENTENCE_ID.fullmatch(header[at])]
     ids += [at for at in others if len(blocks) == 1 and _are_ids(columns[at])]
-    for block in (sentence for block in blocks for sentence in _by_sentence_id(block, ids)):
+    for block in (sentence for run in blocks for sentence in _by_sentence_id(run, ids)):
         # CoNLL-U numbers a contraction "1-2" and an implied word "1.1", beside the words themselves.
         block = [line for line in block if not (is_conllu and re.search(r"[-.]", line[1][0]))]
         if bad := [number for number, cells in block if len(cells) != width or not (cells[word] and cells[tag])]:
