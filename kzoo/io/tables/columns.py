@@ -61,7 +61,7 @@ KNOWN = KNOWN.union(*PAIRS, *(" ".join(x[:3]).split() for x in LAYOUTS.values() 
 
 MAX_TITLE_ROWS = 12
 _STAMP = re.compile(r"\S*\d\S*( [\d:]+.{0,12})?")  # An id, a file's name, or a date and time.
-_ENDS = tuple(".!?\u3002\u0964\"')")
+_ENDS = tuple(".!?\u3002\u0964\"'")
 
 
 def table_from_grid(
@@ -126,12 +126,13 @@ def _header(grid: list[list[str]], named: Collection[str], are_words_data: bool)
 def _differences(row: list[str], below: list[list[str]]) -> set[str]:
     """The ways in which the row's cells differ from their columns, or "recurs" if one of them is found there."""
     signs: set[str] = set()
+    are_phrases = not any(name.endswith(_ENDS) for name in row)
     for at, name in enumerate(row):
         cells = [fold(other[at]) for other in below if at < len(other) and other[at] and other != row]
         if fold(name) in cells:
             return {"recurs"}
         most, singles = 0.9 * len(cells), sum(count == 1 for count in Counter(cells).values())
-        is_phrase = 0 < len(name.split()) <= 8 and not name.endswith(_ENDS) and len(cells) > 2 and _is_prose(cells)
+        is_phrase = are_phrases and 0 < len(name.split()) <= 8 and len(cells) > 2 and _is_prose(cells)
         are_stamps = len(cells) > 2 and sum(bool(_STAMP.fullmatch(cell)) for cell in cells) > most
         is_identifier = re.fullmatch(r"\w+_\w+", name) and sum("_" not in cell for cell in cells) > most
         found = {
