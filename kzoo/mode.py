@@ -24,6 +24,7 @@ class Mode:
         recompute: training drops each block's activations, and computes them again for the backward pass.
         seq_len: takes the place of the task's `seq_len`.
         head_gates: factors [B or 1, H] on the outputs of an attention layer's heads, by the `id` of the layer.
+        output_shapes: a dictionary in which each layer notes its output's shape, under its `id`.
     """
 
     precision: str | None = None
@@ -32,6 +33,7 @@ class Mode:
     recompute: bool = False
     seq_len: int | None = None
     head_gates: Mapping[int, Any] = dataclasses.field(default_factory=dict)
+    output_shapes: dict[int, tuple] | None = None
 
     def replace(self, **changes: Any) -> "Mode":
         return dataclasses.replace(self, **changes)

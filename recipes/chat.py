@@ -17,7 +17,7 @@ def main(argv: Sequence[str]) -> int:
         flags.model("A model that writes, or an embedder"),
         flags.text("table", "For an embedder: questions and their answers, or dialogues."),
         flags.whole("answers", "For an embedder: how many of the best to show, with their scores. Default: 3."),
-        *(flag for flag in flags.model_settings() if flag.name in ("seq_len", "source_prefix", "turns")),
+        *(flag for flag in flags.model_settings() if flag.name in ("seq_len", "source_prefix", "turns", "imports")),
         flags.precision("float32"),
         *(flag for flag in flags.decoding() if flag.name != "n_best"),
         *flags.parallel_columns(),

@@ -52,8 +52,10 @@ def rank_heads(
     heads, batches = _heads_of(model, data), _endless(data)
     if method == "l0":
         return _in_order(heads, _learn_gates(model, batches, remove, steps, seed))
-    if model.kind == "embedder":
-        raise InputError("An Embedder is measured against its own vectors, where the gradient is zero. Use l0.")
+    if model.pruned_without_labels:
+        raise InputError(
+            f"This {type(model).__name__} is measured against its own outputs, where the gradient is zero. Use l0."
+        )
     importance, rounds = _importance_of(model), min(_ROUNDS, steps)
     closed: list[Head] = []
     for done in range(1, rounds + 1):

@@ -51,7 +51,7 @@ def read(model: Any, text: str, pair: str | None = None, max_tokens: int | None 
                 pair = model.infer(text, seed=0)[0]["text"]
         reading = read_ids(model, ids_of(model, text), tokenizer.for_targets().encode(pair), limit)
         return _with_copies(model, reading, text, pair) if model.backbone.copies and tokenizer.copy_places else reading
-    paired = getattr(model, "paired", False if isinstance(model.backbone, Decoder) else None)
+    paired = model.paired
     if paired is not None and paired != (pair is not None):
         raise InputError(
             f"This {type(model).__name__} takes {'a pair of texts' if paired else 'one text, not a pair'}."
@@ -105,7 +105,7 @@ def require_heads(model: Any, what: str) -> None:
 
 
 def ids_of(model: Any, text: str) -> list[int]:
-    return model.tokenizer.encode(getattr(model, "source_prefix", "") + text)
+    return model.tokenizer.encode(model.source_prefix + text)
 
 
 def read_ids(model: Any, ids: Ids, pair: Ids | None, limit: int) -> Reading:

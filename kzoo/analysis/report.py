@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from kzoo.analysis.attribution import Attribution, attribute
-from kzoo.analysis.influence import STEPS, Influence, has_prediction, integrate
+from kzoo.analysis.influence import STEPS, Influence, integrate
 from kzoo.analysis.labels import Labels, label_tokens
 from kzoo.analysis.maps import AttentionMap, maps_of
 from kzoo.analysis.page import render
-from kzoo.analysis.reading import intermediates, read, require_text_model
+from kzoo.analysis.reading import first_stack, intermediates, read, require_text_model
 from kzoo.analysis.survey import Survey
 from kzoo.analysis.views import View, views_of
 from kzoo.io.storage.manifest import refuse_to_replace
@@ -115,7 +115,11 @@ def explain(
     reading = read(model, text, pair, MAX_TOKENS if max_tokens is None and heads else max_tokens)
     outputs = intermediates(model, reading)
     attention, views = maps_of(model, outputs), views_of(model, reading, outputs)
-    influence = integrate(model, reading, label, steps) if has_prediction(model, reading) or label else None
+    influence = (
+        integrate(model, reading, label, steps)
+        if model.has_prediction(reading.ids[first_stack(model)]) or label
+        else None
+    )
     attribution = {} if probes == 0 or not heads else attribute(model, reading, probes, seed)
     title = f"{type(model).__name__} on {model.backbone.architecture}" + f", {heads} heads" * bool(heads)
     return Report(

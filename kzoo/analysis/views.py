@@ -31,10 +31,8 @@ def views_of(model: Any, reading: Reading, outputs: dict[str, np.ndarray]) -> di
         views["sentence_weights"] = View(outputs["sentence_weights"], sentences=outputs["sentence_ids"])
     if "copying" in outputs:
         views["copied"] = View(_copied_shares(reading, outputs), over="written")
-    if getattr(model, "pooler", None) is not None:
-        with FLOAT32.applied():
-            views["pooling"] = View(model.pooler(outputs["sequence_output"][None], return_weights=True)[1].numpy()[0])
-    return views
+    with FLOAT32.applied():
+        return views | {name: View(x) for name, x in model.attention_views(outputs["sequence_output"]).items()}
 
 
 def _copied_shares(reading: Any, outputs: dict[str, np.ndarray]) -> np.ndarray:

@@ -10,11 +10,12 @@ import tensorflow as tf
 
 from kzoo.data.batching import by_length, no_autograph
 from kzoo.data.dataset import Dataset, Metadata
-from kzoo.data.windows import check_lengths, classifier_inputs, is_cut, packed_lengths
+from kzoo.data.windows import check_lengths, classifier_inputs, cut_text, is_cut, max_bytes, packed_lengths
 from kzoo.errors import InputError, require_positive
 from kzoo.io import Examples, ReadOptions, Source, read_examples
 from kzoo.io.notes import listing
 from kzoo.tokenizers import Tokenizer
+from kzoo.tokenizers.tokenizer import as_strings
 
 log = logging.getLogger("kzoo")
 
@@ -56,7 +57,7 @@ def classification(
     if not isinstance(data, Examples):
         data = read_examples(data, options or ReadOptions(), target=target, labels=labels)
     metadata, weights = targets_and_weights(data, labels, class_weights, row_weights)
-    ids, pair_ids = _tokenize(data.texts, tokenizer), _tokenize(data.pairs, tokenizer)
+    ids, pair_ids = (_tokenize(side, tokenizer, max_bytes(seq_len, windows)) for side in (data.texts, data.pairs))
     report_cut(int(np.sum(is_cut(tokenizer, ids, pair_ids, seq_len, windows))), len(data.texts), seq_len, windows)
     lengths = np.minimum(packed_lengths(tokenizer, ids, pair_ids), seq_len * windows)
 
@@ -141,10 +142,11 @@ def _class_weights(examples: Examples, labels: list[str], targets: np.ndarray, c
     return np.where(present > 0, targets @ by_class / np.maximum(present, 1), 1.0).astype(np.float32)
 
 
-def _tokenize(texts: list[str] | None, tokenizer: Tokenizer) -> tf.RaggedTensor | None:
+def _tokenize(texts: list[str] | None, tokenizer: Tokenizer, limit: int) -> tf.RaggedTensor | None:
     if texts is None:
         return None
-    return tf.concat([tokenizer(texts[start : start + 4096]) for start in range(0, len(texts), 4096)], axis=0)
+    parts = (as_strings(texts[start : start + 4096]) for start in range(0, len(texts), 4096))
+    return tf.concat([tokenizer(cut_text(part, limit)[0]) for part in parts], axis=0)
 
 
 def _pad_to(x: tf.Tensor, shape: list[int]) -> tf.Tensor:

@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 
 import numpy as np
+import tensorflow as tf
 
 from kzoo.data.classification import report_cut
 from kzoo.data.dataset import Dataset, Metadata
-from kzoo.data.windows import DEFAULT_WINDOWS, check_lengths, slide_all, window_batches
+from kzoo.data.windows import DEFAULT_WINDOWS, Windows, check_lengths, slide_all, window_batches
 from kzoo.errors import InputError, require_positive
 from kzoo.io import ReadOptions, Source, Tagged, read_tagged
 from kzoo.io.text.tags import inside, meanings
 from kzoo.tokenizers import Tokenizer
 
 _UNSCORED = -1
+WORD_START = "is_word_start"  # an input that only the span F1 in the logs reads
 
 
 def tagging(
@@ -45,24 +47,50 @@ def tagging(
     report_cut(int(found.is_cut.sum()), len(data), seq_len, windows)
 
     number = {label: at for at, label in enumerate(labels)}
-    further = {
-        label: _UNSCORED
-        if tag.closes and inside(label, labels) != label
-        else number.get(inside(label, labels), _UNSCORED)
-        for label, tag in meanings(labels).items()
-    }
-    targets = np.full(found.starts.shape, _UNSCORED, np.int32)
-    for window, row in enumerate(found.rows):
-        firsts, last_word = word_starts(data.words[row]), None
-        for position in np.flatnonzero(found.ends[window] > found.starts[window]):
-            word = np.searchsorted(firsts, found.ends[window, position]) - 1
-            is_first = word != last_word and (last_word is not None or found.starts[window, position] <= firsts[word])
-            targets[window, position], last_word = (number if is_first else further)[data.tags[row][word]], word
+    lengths = [len(words) for words in data.words]
+    starts = np.concatenate([word_starts(words)[:-1] for words in data.words])
+    numbers = np.array([number[tag] for tags in data.tags for tag in tags], np.int32)
+    starts, numbers = (tf.RaggedTensor.from_row_lengths(x, lengths) for x in (starts, numbers))
+    targets, is_word_start = (x.numpy() for x in token_tags(found, starts, numbers, labels))
+    found = found._replace(inputs=found.inputs | {WORD_START: is_word_start})
 
     weights = np.ones(len(data), np.float32) if row_weights is None else np.asarray(row_weights, np.float32)
     batching = {"batch_size": batch_size, "training": training, "fixed_shapes": fixed_shapes, "seed": seed}
     metadata = Metadata("tagger", seq_len=seq_len, windows=windows, labels=tuple(labels))
     return window_batches(found, targets, weights, metadata, targets_by_token=True, **batching)
+
+
+def token_tags(
+    windows: Windows, starts: tf.RaggedTensor, tags: tf.RaggedTensor, labels: Sequence[str]
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each token's tag [N, T], and whether it stands for its word, which one token in one window does.
+
+    `starts` and `tags` have each word's first character and its class number, for each text.
+    """
+    number = {label: at for at, label in enumerate(labels)}
+    further = [
+        _UNSCORED if tag.closes and inside(label, labels) != label else number.get(inside(label, labels), _UNSCORED)
+        for label, tag in meanings(labels).items()
+    ]
+    # All the texts are laid far apart on one line, so that one search finds every token's word.
+    firsts = tf.concat([[-1], starts.value_rowids() * 2**32 + tf.cast(starts.values, tf.int64)], 0)
+    offsets = tf.cast(windows.rows, tf.int64)[:, None] * 2**32
+    token_starts, token_ends = (offsets + tf.cast(x, tf.int64) for x in (windows.starts, windows.ends))
+    word = tf.reshape(tf.searchsorted(firsts, tf.reshape(token_ends, [-1])) - 1, tf.shape(token_ends))
+    is_text = (token_ends > token_starts) & (tf.gather(firsts, word) >= offsets)
+
+    # A word's first token is its first that stands for some text. A window may begin in the middle of a word.
+    positions = tf.broadcast_to(tf.range(tf.shape(word)[1]), tf.shape(word))
+    keys = tf.range(tf.shape(word, tf.int64)[0])[:, None] * 2**32 + tf.cast(tf.where(is_text, word, 0), tf.int64)
+    groups = tf.reshape(tf.unique(tf.reshape(keys, [-1])).idx, tf.shape(word))
+    earliest = tf.gather(tf.math.unsorted_segment_min(positions, groups, tf.size(groups)), groups)
+    has_text_before = tf.cumsum(tf.cast(is_text, tf.int32), axis=1, exclusive=True) > 0
+    is_first = is_text & (positions == earliest) & (has_text_before | (token_starts <= tf.gather(firsts, word)))
+
+    tag = tf.where(is_text, tf.gather(tf.concat([[_UNSCORED], tf.cast(tags.values, tf.int32)], 0), word), _UNSCORED)
+    is_known = (tag >= 0) & (tag < len(labels))  # a task refuses the higher ones
+    continued = tf.where(is_known, tf.gather(further, tf.where(is_known, tag, 0)), tag)
+    return tf.where(is_first, tag, continued), is_first & windows.owns
 
 
 def word_starts(words: Sequence[str]) -> np.ndarray:

@@ -12,14 +12,27 @@ from kzoo.data.batching import by_length
 from kzoo.data.dataset import Dataset, Metadata
 from kzoo.errors import require_positive, require_seq_len
 from kzoo.tokenizers import Tokenizer
+from kzoo.tokenizers.tokenizer import as_strings
 
 DEFAULT_WINDOWS = 16
 _TEXTS_AT_ONCE = 1024
+_BYTES_FOR_A_TOKEN, _LEAST_BYTES = 32, 16_384
 
 
 def check_lengths(seq_len: int, windows: int) -> None:
     require_seq_len(seq_len)
     require_positive(windows=windows)
+
+
+def max_bytes(seq_len: int, windows: int = 1) -> int:
+    """How much of a text is tokenized. That is far more than its tokens take in real text, and bounds the memory."""
+    return max(_LEAST_BYTES, _BYTES_FOR_A_TOKEN * seq_len * windows)
+
+
+def cut_text(text: tf.Tensor, limit: int, keep_end: bool = False) -> tuple[tf.Tensor, tf.Tensor]:
+    """The texts within `limit` bytes, and whether each was longer."""
+    excess = tf.maximum(tf.strings.length(text) - limit, 0)
+    return tf.strings.substr(text, excess * int(keep_end), tf.fill(tf.shape(text), limit)), excess > 0
 
 
 def packed_lengths(tokenizer: Tokenizer, ids: tf.RaggedTensor, pair_ids: tf.RaggedTensor | None) -> tf.Tensor:
@@ -70,6 +83,18 @@ def classifier_inputs(
     packed = tokenizer.pack_ids(spread(0), None if pair_ids is None else spread(1), seq_len=length)
     packed["padding_mask"] &= (window < tf.gather(needed, row))[:, None]
     return {name: tf.reshape(value, [rows, count, length]) for name, value in packed.items()}
+
+
+def padded_inputs(inputs: dict[str, tf.Tensor], seq_len: int, pad_id: int) -> dict[str, tf.Tensor]:
+    """Pads each input [B, T] to `seq_len`."""
+
+    def padded(name: str, x: tf.Tensor) -> tf.Tensor:
+        filler = tf.cast(pad_id * name.endswith("token_ids"), x.dtype)
+        return tf.ensure_shape(
+            tf.pad(x, [[0, 0], [0, seq_len - tf.shape(x)[1]]], constant_values=filler), [None, seq_len]
+        )
+
+    return {name: padded(name, x) if x.shape.rank == 2 else x for name, x in inputs.items()}
 
 
 def _short_limit(tokenizer: Tokenizer, seq_len: int) -> int:
@@ -158,7 +183,8 @@ def slide_all(tokenizer: Tokenizer, texts: list[str], questions: list[str] | Non
     parts = []
     for first in range(0, len(texts), _TEXTS_AT_ONCE):
         chosen = slice(first, first + _TEXTS_AT_ONCE)
-        windows = slide(tokenizer, texts[chosen], questions and questions[chosen], seq_len, most)
+        kept = [side and cut_text(as_strings(side[chosen]), max_bytes(seq_len, most))[0] for side in (texts, questions)]
+        windows = slide(tokenizer, kept[0], kept[1], seq_len, most)
         parts.append(windows._replace(rows=windows.rows + first))
 
     def joined(*tensors: tf.Tensor) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Lets a language model write on past the length that it knows."""
+"""Lets a language model generate past the length that it knows."""
 
 from typing import Any
 
@@ -8,35 +8,39 @@ from kzoo.decoding.options import Tensor
 from kzoo.decoding.search import Prefill, Step
 
 
-def with_window(prefill: Prefill, step: Step, window: int) -> tuple[Prefill, Step]:
-    """When a row has filled the `window`, it forgets the oldest quarter and reads the rest afresh.
+def with_window(
+    prefill: Prefill, step: Step, window: int, margin: int = 0, windows: Tensor | None = None
+) -> tuple[Prefill, Step]:
+    """When a text has filled the `window`, less the `margin`, it drops its oldest quarter and reads the rest afresh.
 
-    So the model sees no position or distance that it was not trained on, and a token's mean cost stays flat.
-    The functions must be a decoder-only backbone's, with no context, and no prompt may be longer than the window.
+    So the model sees no position or distance that it was not trained on, and a token's mean cost stays flat. The
+    functions must be a decoder-only backbone's, with no context. `windows` [B] may give the whole window to texts
+    that never fill it. No prompt may be longer than its own.
     """
-    forgotten = max(1, window // 4)
+    dropped = max(1, window // 4)
 
-    def windowed_prefill(inputs: Any, max_length: Tensor) -> tuple[Tensor, Any, Any]:
+    def windowed_prefill(inputs: Any, max_length: Tensor, limits: Tensor | None = windows) -> tuple[Tensor, Any, Any]:
         ids, length = tf.cast(inputs["token_ids"], tf.int32), tf.minimum(max_length, window)
         log_probs, context, cache = prefill(inputs, length)
-        ids = tf.pad(ids, [[0, 0], [0, length - tf.shape(ids)[1]]])
-        return log_probs, context, {"cache": cache, "ids": ids, "start": tf.zeros_like(ids[:, 0])}
+        ids, zeros = tf.pad(ids, [[0, 0], [0, length - tf.shape(ids)[1]]]), tf.zeros_like(ids[:, 0])
+        limits = zeros + (window - margin if limits is None else limits)
+        return log_probs, context, {"cache": cache, "ids": ids, "start": zeros, "limit": limits}
 
     def windowed_step(ids: Tensor, index: Tensor, state: Any, context: Any) -> tuple[Tensor, Any]:
-        is_full = index - state["start"] >= window
+        is_full = index - state["start"] >= state["limit"]
 
         def slide() -> Any:
             rows = tf.where(is_full)
-            kept = tf.gather_nd(state["ids"], rows)[:, forgotten:]
-            fresh = windowed_prefill({"token_ids": kept}, tf.shape(state["ids"])[1])[2]
-            fresh["start"] = tf.gather_nd(state["start"], rows) + forgotten
+            kept = tf.gather_nd(state["ids"], rows)[:, dropped : window - margin]
+            fresh = windowed_prefill({"token_ids": kept}, tf.shape(state["ids"])[1], None)[2]
+            fresh["start"] = tf.gather_nd(state["start"], rows) + dropped
             return tf.nest.map_structure(lambda old, new: _with_rows(old, rows, new), state, fresh)
 
         slid = tf.cond(tf.reduce_any(is_full), slide, lambda: state)
-        place = index - slid["start"]
-        log_probs, cache = step(ids, place, slid["cache"], context)
-        written = tf.where(tf.range(tf.shape(slid["ids"])[1]) == place[:, None], ids[:, None], slid["ids"])
-        return log_probs, {"cache": cache, "ids": written, "start": slid["start"]}
+        position = index - slid["start"]
+        log_probs, cache = step(ids, position, slid["cache"], context)
+        seen = tf.where(tf.range(tf.shape(slid["ids"])[1]) == position[:, None], ids[:, None], slid["ids"])
+        return log_probs, slid | {"cache": cache, "ids": seen}
 
     return windowed_prefill, windowed_step
 

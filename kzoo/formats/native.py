@@ -24,6 +24,7 @@ from kzoo.io.storage.manifest import refuse_to_replace
 from kzoo.io.storage.writing import checksum_of, exists, holds, is_plain_file, make_folder, remove, write_files
 from kzoo.models.presets import ARCHITECTURES
 from kzoo.tasks import Task
+from kzoo.tasks.registry import TASKS
 from kzoo.tokenizers import Tokenizer
 from kzoo.training.cluster import is_chief
 from kzoo.training.weights import get_arrays, named_weights
@@ -54,6 +55,11 @@ def save(model: Task, path: str | os.PathLike) -> None:
 
 def model_files(model: Task, is_replacing: bool = False) -> dict[str, bytes]:
     """The files of a task's model folder, in the order of writing. A diverged model never replaces another."""
+    if TASKS.get(model.kind) is not type(model):
+        log.warning(
+            "%s is not registered, so kzoo.load will not rebuild that class. Decorate it with @kzoo.tasks.register.",
+            type(model).__name__,
+        )
     config, assets = model.describe()
     arrays = {name: array.astype(np.float32) for name, array in get_arrays(named_weights(model)).items()}
     for name, array in arrays.items():

@@ -11,13 +11,10 @@ from kzoo.errors import InputError
 from kzoo.layers.initializers import blank_weights
 from kzoo.models.backbone import BackboneConfig
 from kzoo.models.presets import from_config
-from kzoo.tasks import CausalLM, Classifier, Embedder, MaskedLM, Seq2Seq, SpanAnswerer, Tagger, Task
+from kzoo.tasks import Task
+from kzoo.tasks.registry import task_class
 from kzoo.tokenizers import Tokenizer
 from kzoo.training.weights import named_weights, set_arrays
-
-TASKS: dict[str, type[Task]] = {
-    task.kind: task for task in (MaskedLM, Classifier, Tagger, SpanAnswerer, Embedder, CausalLM, Seq2Seq)
-}
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -38,8 +35,9 @@ class Stored:
             backbone = from_config(self.config.replace(**overrides))
             try:
                 settings = dict(self.task)
-                settings["seq_len"] = min(settings["seq_len"], backbone.config.max_length)
-                model = TASKS[settings.pop("kind")](backbone, self.tokenizer, **settings)
+                if "seq_len" in settings:
+                    settings["seq_len"] = min(settings["seq_len"], backbone.config.max_length)
+                model = task_class(settings.pop("kind")).from_settings(backbone, self.tokenizer, **settings)
             except (KeyError, TypeError, ValueError) as error:
                 raise unbuildable(self.source, error) from None
         weights = named_weights(model)

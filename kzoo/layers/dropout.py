@@ -6,11 +6,12 @@ import keras
 import tensorflow as tf
 
 from kzoo.layers.part import Tensor, register
+from kzoo.layers.summary import RecordsShapes
 from kzoo.mode import follow_mode
 
 
 @register
-class Dropout(keras.layers.Dropout):
+class Dropout(RecordsShapes, keras.layers.Dropout):
     """Keras's dropout, with random bits from hashing each element's row and column with the seed.
 
     XLA's own generator takes half of a small model's step on a CPU. This fuses into the arithmetic around it, and

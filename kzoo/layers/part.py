@@ -6,6 +6,7 @@ from typing import Any, Self
 import keras
 
 from kzoo.io.storage.arrays import require_finite_store
+from kzoo.layers.summary import RecordsShapes
 from kzoo.mode import follow_mode
 
 Tensor = Any
@@ -14,7 +15,7 @@ Shape = tuple[int | None, ...]
 register = keras.saving.register_keras_serializable(package="kzoo")
 
 
-class Part(keras.layers.Layer):
+class Part(RecordsShapes, keras.layers.Layer):
     """A layer that keeps each constructor argument in an attribute of the same name, and is saved from those.
 
     A constructor with `**options` takes its base class's arguments too.

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import keras
+import tensorflow as tf
 
 from kzoo.errors import InputError
 from kzoo.io.storage.arrays import require_finite_store
 from kzoo.layers import Embedding, LearnedPositions, MultiHeadAttention
 from kzoo.layers.part import Tensor
+from kzoo.layers.summary import RecordsShapes, print_summary
 from kzoo.mode import follow_mode
 from kzoo.models.config import Config, require_memory
 
@@ -56,6 +58,11 @@ class BackboneConfig(Config):
     def input_key(self) -> str:
         return "token_ids" if self.reads == "text" else self.reads
 
+    def input_specs(self, length: int | None = None) -> dict[str, tf.TensorSpec]:
+        """The inputs of a call on sequences of this length."""
+        dtypes = {"token_ids": tf.int32, "padding_mask": tf.bool, "segment_ids": tf.int32}
+        return {name: tf.TensorSpec([None, length], dtype) for name, dtype in dtypes.items()}
+
     def row_bytes(self, seq_len: int, recompute: bool) -> int:
         """A lower bound on the bytes of activations that training keeps for one sequence."""
         raise NotImplementedError
@@ -98,7 +105,7 @@ class BlocksConfig(BackboneConfig):
         return ["removed_heads"] * bool(self.removed_heads)
 
 
-class Backbone(keras.Model):
+class Backbone(RecordsShapes, keras.Model):
     """A model with no head and no loss. Its weights exist as soon as it does."""
 
     architecture: ClassVar[str]
@@ -125,6 +132,14 @@ class Backbone(keras.Model):
         for layer in self.layers:
             if not layer.built:
                 layer.build((None, None, self.config.width))
+
+    def input_specs(self, length: int | None = None) -> dict[str, tf.TensorSpec]:
+        """The usual inputs of a call, for sequences of this length."""
+        return self.config.input_specs(length)
+
+    def summary(self, *args: Any, **kwargs: Any) -> None:
+        """Keras's `summary`, with the shape of each layer's output."""
+        print_summary(self, self.input_specs(), {}, *args, **kwargs)
 
     def bind_tokenizer(self, tokenizer: Any) -> None:
         """Receives the task's tokenizer. A backbone that must know what some ids mean overrides this."""

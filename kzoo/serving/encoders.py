@@ -4,20 +4,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from kzoo.errors import InputError
 from kzoo.layers.part import Tensor
 from kzoo.serving.guards import Limits, Outputs, cut_text, safe_ids, with_classes
 from kzoo.serving.service import DEFAULT, IDS, TEXT, Service, Signature, ids_example, strings
 
 
 def encoder_service(model: Any, limits: Limits, texts: list[str], pairs: list[str], prefers_pairs: bool) -> Service:
-    """A classifier that takes one text or two gets the signature `pair` for the second. That is the one
-    that is checked if it `prefers_pairs`."""
-    tokenizer, paired = model.tokenizer, getattr(model, "paired", False)
-    if tokenizer is None and model.kind == "masked_lm":
-        raise InputError("A MaskedLM with no tokenizer does not know its mask token, so it cannot be served.")
+    """The task names its signatures. If it `prefers_pairs`, one that takes two texts is the one that is checked."""
+    tokenizer = model.tokenizer
 
-    def from_texts(names: list[str], columns: list[list[str]]) -> Signature:
+    def from_texts(names: tuple[str, ...]) -> Signature:
         def serve(**inputs: Tensor) -> Outputs:
             kept, were_longer = zip(*(cut_text(inputs[name], limits) for name in names), strict=True)
             answer = model.answer(*kept)
@@ -25,11 +21,13 @@ def encoder_service(model: Any, limits: Limits, texts: list[str], pairs: list[st
                 model, answer | {"is_cut": tf.reduce_any([answer["is_cut"], *were_longer], 0)}, tf.size(kept[0])
             )
 
-        return Signature(serve, dict.fromkeys(names, TEXT), dict(zip(names, map(strings, columns), strict=False)))
+        return Signature(
+            serve, dict.fromkeys(names, TEXT), dict(zip(names, map(strings, [texts, pairs]), strict=False))
+        )
 
     def from_ids(token_ids: Tensor, length: Tensor) -> Outputs:
         size = tokenizer.vocab_size if tokenizer else model.backbone.config.vocab_size
-        rows = safe_ids(token_ids, length, size, getattr(tokenizer, "unknown_id", None) or 0)
+        rows = safe_ids(token_ids, length, size, (tokenizer and tokenizer.unknown_id) or 0)
         lengths = tf.cast(rows.row_lengths(), tf.int32)
         width = tf.clip_by_value(tf.reduce_max(lengths), 1, limits.seq_len)
         ids = rows.to_tensor(shape=tf.stack([-1, width]))
@@ -50,13 +48,10 @@ def encoder_service(model: Any, limits: Limits, texts: list[str], pairs: list[st
                 {name: x[0].numpy() for name, x in from_ids(*map(tf.constant, ids_example(rows).values())).items()}
             ],
         )
-    names = ["question", "context"] if model.kind == "span_answerer" else ["text", "text_pair"]
     rows = [[tokenizer.start_id, *ids[:3], tokenizer.end_id] for ids in tokenizer.encode(texts[:2])]
-    signatures = {
-        DEFAULT: from_texts(names if paired else names[:1], [texts, pairs]),
-        "token_ids": Signature(from_ids, IDS, ids_example(rows)),
-    }
-    signatures |= {"pair": from_texts(names, [texts, pairs])} if paired is None else {}
-    checked = "pair" if paired is None and prefers_pairs else DEFAULT
-    columns = [texts, pairs] if paired or checked == "pair" else [texts]
+    (first, names), *others = model.serving_inputs().items()
+    signatures = {first: from_texts(names), "token_ids": Signature(from_ids, IDS, ids_example(rows))}
+    signatures |= {name: from_texts(names) for name, names in others}
+    checked = next((name for name, names in others if prefers_pairs and len(names) == 2), first)
+    columns = [texts, pairs][: len(signatures[checked].specs)]
     return Service(limits, signatures, checked, lambda: model.infer(*columns), model.result)

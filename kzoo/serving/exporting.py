@@ -23,7 +23,6 @@ from kzoo.serving.service import DEFAULT, Service
 from kzoo.serving.tracing import Tracer
 from kzoo.tasks import Task
 from kzoo.tasks.columns import encoded_texts
-from kzoo.tasks.generator import Generator
 from kzoo.tokenizers import Tokenizer
 from kzoo.training.cluster import is_chief
 
@@ -78,8 +77,8 @@ def export(
         raise InputError("tokenizer, paired and inputs are for a Keras model of your own. A task has its own.")
     if precision not in _POLICIES:
         raise InputError(f"An export's precision is float32 or bfloat16, not {precision!r}.")
-    if max_new_tokens is not None and (not isinstance(model, Generator) or max_new_tokens < 1):
-        raise InputError("max_new_tokens is for a model that writes text, and must be 1 or more.")
+    if max_new_tokens is not None and (not (isinstance(model, Task) and model.generates) or max_new_tokens < 1):
+        raise InputError("max_new_tokens is for a generative model, and must be 1 or more.")
     base, policy = versions.base_folder(path), _POLICIES[precision]
     if not is_chief(model.distribute_strategy):
         return None
@@ -137,24 +136,19 @@ def export(
 
 
 def _task_service(model: Any, limits: Limits, examples: Iterable[Any] | None, tracer: Tracer) -> Service:
-    writes = isinstance(model, Generator)
+    model.require_servable()
     if model.backbone.config.reads != "text":
         feed = feed_for(model, examples, limits)
-        return generator_service(model, limits, feed, tracer) if writes else array_service(model, limits, feed)
+        return generator_service(model, limits, feed, tracer) if model.generates else array_service(model, limits, feed)
     columns = _examples(model, examples)
-    if writes:
+    if model.generates:
         return generator_service(model, limits, columns[0], tracer)
     return encoder_service(model, limits, columns[0], _PAIRS if examples is None else columns[-1], len(columns) > 1)
 
 
 def _examples(model: Any, examples: Iterable[Any] | None) -> list[list[str]]:
     if examples is None:
-        mask = (
-            f" {model.tokenizer.id_to_token(model.tokenizer.mask_id)}"
-            if getattr(model, "kind", "") == "masked_lm" and model.tokenizer
-            else None
-        )
-        return [[text.replace(" Oslo", mask).replace(" film", mask) if mask else text for text in _TEXTS]]
+        return [[model.example_text(text) if isinstance(model, Task) else text for text in _TEXTS]]
     columns = [[text.decode(errors="replace") for text in column] for column in encoded_texts(examples, None)]
     if not columns[0]:
         raise InputError("There are no examples. Give some, or leave them out.")
@@ -170,8 +164,8 @@ def _limits(model: Any, seq_len: int | None, max_new_tokens: int | None) -> Limi
             _MOST_TOKENS,
         )
     seq_len = seq_len or min(model.seq_len, _MOST_TOKENS)
-    if isinstance(model, Generator):
+    if model.generates:
         own = model.decoding.get("max_new_tokens") or (0 if model.continues_text else seq_len)
         max_new_tokens = max_new_tokens or max(_MOST_NEW_TOKENS, own)
     kind = PictureLimits if model.backbone.config.reads in ("images", "clips") else Limits
-    return kind(seq_len, getattr(model, "windows", 1), max_new_tokens)
+    return kind(seq_len, model.windows, max_new_tokens)

@@ -1,4 +1,4 @@
-"""The signatures of the tasks that write. All of them call one function, which takes options for each row."""
+"""The signatures of generative tasks. All of them call one function, which takes options for each row."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from kzoo.decoding import Options
 from kzoo.decoding.options import settle
-from kzoo.errors import InputError
 from kzoo.layers.part import Tensor
 from kzoo.serving.arrays import Feed
 from kzoo.serving.guards import Limits, Outputs, cut_text, safe_ids
@@ -29,35 +28,32 @@ _CHECKED_TOKENS = 16
 
 def generator_service(model: Any, limits: Limits, texts: Any, trace: Tracer) -> Service:
     """`texts` are examples, or a captioner's `Feed`."""
-    if (tokenizer := model.tokenizer) is None:
-        raise InputError(
-            f"A {type(model).__name__} with no tokenizer does not know its end token, so it cannot be served."
-        )
+    tokenizer = model.tokenizer
     stored = dataclasses.replace(Options(**settle(model.decoding, {})), n_best=1)
-    write = trace(lambda parts, options: _write(model, stored, limits, _joined(parts), options))
+    generate = trace(lambda parts, options: _generate(model, stored, limits, _joined(parts), options))
 
-    def written(ids: tf.RaggedTensor, given: Outputs) -> Outputs:
+    def generated(ids: tf.RaggedTensor, given: Outputs) -> Outputs:
         own = {"top_k": stored.top_k, "top_p": stored.top_p}
         own["seed"] = None if stored.seed is None else stored.seed % (2**31 - 1) + 1  # 0 would be a fresh one
         own["temperature"] = (stored.temperature or 1.0) if stored.samples else 0.0
         rows = [tf.shape(ids)[0] if isinstance(ids, tf.Tensor) else ids.nrows()]
         options = {name: tf.fill(rows, tf.constant(own.get(name) or 0, dtype)) for name, dtype in _OPTIONS.items()}
-        return write(_parts(ids), options | given)
+        return generate(_parts(ids), options | given)
 
     def from_text(text: Tensor, **options: Tensor) -> Outputs:
         text, was_longer = cut_text(text, limits, keep_end=model.keeps_end)
-        found = written(model.read(text), options)
-        new = model.spell(found["token_ids"], text)
+        found = generated(model.read(text), options)
+        new = model.detokenize(found["token_ids"], text)
         return {"text": new, "score": found["score"], "is_cut": found["is_cut"] | was_longer}
 
     def from_images(image_bytes: Tensor, **options: Tensor) -> Outputs:
         images, finish = texts.read(image_bytes=image_bytes)
-        found = written(images, options)
-        return finish({"text": model.spell(found["token_ids"], images), "score": found["score"]})
+        found = generated(images, options)
+        return finish({"text": model.detokenize(found["token_ids"], images), "score": found["score"]})
 
     def from_ids(token_ids: Tensor, length: Tensor) -> Outputs:
         stand_in = tokenizer.end_id if tokenizer.unknown_id is None else tokenizer.unknown_id
-        return written(safe_ids(token_ids, length, tokenizer.vocab_size, stand_in), {})
+        return generated(safe_ids(token_ids, length, tokenizer.vocab_size, stand_in), {})
 
     if isinstance(texts, Feed):
         serve, inputs, example, rows, longest, others = (
@@ -102,7 +98,7 @@ def _joined(parts: list[Tensor]) -> Any:
     return parts[0] if len(parts) == 1 else tf.RaggedTensor.from_row_splits(*parts, validate=False)
 
 
-def _write(model: Any, stored: Options, limits: Limits, ids: tf.RaggedTensor, given: Outputs) -> Outputs:
+def _generate(model: Any, stored: Options, limits: Limits, ids: tf.RaggedTensor, given: Outputs) -> Outputs:
     """A value out of range, or NaN, counts as 0. Rows that sample are searched apart from those that have beams."""
     usual = model.default_limits(ids) if stored.max_new_tokens is None else stored.max_new_tokens
     most = tf.minimum(tf.where(given["max_new_tokens"] > 0, given["max_new_tokens"], usual), limits.max_new_tokens)

@@ -6,13 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from kzoo.data import windows
 from kzoo.errors import InputError
 from kzoo.layers.part import Tensor
 from kzoo.tokenizers.text_ops import as_valid_utf8
 
 Outputs = dict[str, Tensor]
-
-_BYTES_FOR_A_TOKEN, _LEAST_BYTES = 32, 16_384
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,8 +24,7 @@ class Limits:
 
     @property
     def max_bytes(self) -> int:
-        """Of a text. It is far more than its tokens take in any real text, so it only spares tokenizing the rest."""
-        return max(_LEAST_BYTES, _BYTES_FOR_A_TOKEN * self.seq_len * self.windows)
+        return windows.max_bytes(self.seq_len, self.windows)
 
     def by_name(self) -> dict[str, int]:
         return {name: x for name, x in dataclasses.asdict(self).items() if x} | {"max_bytes": self.max_bytes}
@@ -34,8 +32,7 @@ class Limits:
 
 def cut_text(text: Tensor, limits: Limits, keep_end: bool = False) -> tuple[Tensor, Tensor]:
     """The texts within `max_bytes`, and whether each was longer."""
-    excess = tf.maximum(tf.strings.length(text) - limits.max_bytes, 0)
-    return tf.strings.substr(text, excess * int(keep_end), tf.fill(tf.shape(text), limits.max_bytes)), excess > 0
+    return windows.cut_text(text, limits.max_bytes, keep_end)
 
 
 def safe_ids(ids: Tensor, length: Tensor, vocab_size: int, stand_in: int) -> tf.RaggedTensor:
@@ -46,7 +43,7 @@ def safe_ids(ids: Tensor, length: Tensor, vocab_size: int, stand_in: int) -> tf.
 
 def with_classes(model: Any, outputs: Outputs, rows: Tensor) -> Outputs:
     """Beside numbers for each class, their names."""
-    is_by_class = getattr(model, "labels", None) and outputs.keys() & {"probabilities", "logits"}
+    is_by_class = model.labels and outputs.keys() & {"probabilities", "logits"}
     return outputs | ({"classes": tf.tile([list(model.labels)], [rows, 1])} if is_by_class else {})
 
 

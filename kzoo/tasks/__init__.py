@@ -4,7 +4,9 @@ from kzoo.tasks.causal_lm import CausalLM
 from kzoo.tasks.chatting import Conversation, Retriever
 from kzoo.tasks.classifier import Classifier
 from kzoo.tasks.embedder import Embedder
+from kzoo.tasks.encoder_task import EncoderTask
 from kzoo.tasks.masked_lm import MaskedLM
+from kzoo.tasks.registry import register
 from kzoo.tasks.seq2seq import Seq2Seq
 from kzoo.tasks.span_answerer import SpanAnswerer
 from kzoo.tasks.tagger import Tagger
@@ -15,10 +17,12 @@ __all__ = [
     "Classifier",
     "Conversation",
     "Embedder",
+    "EncoderTask",
     "MaskedLM",
     "Retriever",
     "Seq2Seq",
     "SpanAnswerer",
     "Tagger",
     "Task",
+    "register",
 ]

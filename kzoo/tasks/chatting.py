@@ -1,4 +1,4 @@
-"""Two ways to answer a person: by writing a reply, and by finding one."""
+"""Two ways to answer a person: by generating a reply, and by finding one."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,7 +13,7 @@ from kzoo.tasks.generator import Generator
 
 
 class Conversation:
-    """Keeps the `turns` of a talk with a model that writes. `options` are those of its `generate`.
+    """Keeps the `turns` of a conversation with a generative model. `options` are those of its `generate`.
 
     A `Seq2Seq` is shown as many of the last turns as it was trained on. A `CausalLM` is shown as many as fit, one on
     each line, and its next line is the reply.
@@ -21,7 +21,7 @@ class Conversation:
 
     def __init__(self, model: Generator, **options: Any) -> None:
         if not isinstance(model, Generator) or model.tokenizer is None:
-            raise InputError(f"A conversation needs a model that writes text, not a {type(model).__name__}.")
+            raise InputError(f"A conversation needs a generative model, not a {type(model).__name__}.")
         settle(model.decoding, {name: x for name, x in options.items() if name != "precision"})
         self.model, self.options = model, options
         self.turns: list[str] = []

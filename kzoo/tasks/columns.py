@@ -1,4 +1,4 @@
-"""What `infer` is given, as columns of rows and then as tensors: texts, pictures or vectors."""
+"""What `infer` is given, as columns of examples and then as tensors: texts, images or vectors."""
 
 import os
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from kzoo.layers.part import Tensor
 
 
 def columns_for(config: Any, inputs: Any, pairs: Any) -> tuple[list[list[Any]], dict[int, str]]:
-    """The rows as a backbone of this config reads them, and why each unreadable picture is, by its row."""
+    """The examples as a backbone of this config reads them, and the error of each unreadable image, by its index."""
     if config.reads == "text":
         return encoded_texts(inputs, pairs), {}
     if pairs is not None:
@@ -25,13 +25,13 @@ def columns_for(config: Any, inputs: Any, pairs: Any) -> tuple[list[list[Any]], 
     inputs = on_one_scale(np.asarray(inputs)) if isinstance(inputs, np.ndarray) or tf.is_tensor(inputs) else inputs
     rows = [inputs] if is_single(config, inputs) else _as_rows(inputs)
     places = (str(row) if isinstance(row, str | os.PathLike | Picture) else f"Row {at}" for at, row in enumerate(rows))
-    pictures, faults, skipped = list(read_pictures(zip(places, rows, strict=True), config.size)), {}, Skipped()
+    pictures, errors, skipped = list(read_pictures(zip(places, rows, strict=True), config.size)), {}, Skipped()
     for at, (row, picture) in enumerate(zip(rows, pictures, strict=True)):
-        if fault := row.fault if isinstance(row, Picture) else picture.fault:
-            faults[at] = fault
-            skipped.add(picture.place, fault)
+        if error := row.fault if isinstance(row, Picture) else picture.fault:
+            errors[at] = error
+            skipped.add(picture.place, error)
     skipped.report()
-    return [[picture.pixels for picture in pictures]], faults
+    return [[picture.pixels for picture in pictures]], errors
 
 
 def is_single(config: Any, inputs: Any) -> bool:
@@ -76,7 +76,7 @@ def encoded_texts(texts: Any, pairs: Any) -> list[list[bytes]]:
     for column in columns:
         for index, text in enumerate(column):
             if not isinstance(text, str | bytes):
-                raise InputError(f"infer takes strings, but row {index} is {text!r:.60}.")
+                raise InputError(f"The texts must be strings, but row {index} is {text!r:.60}.")
     return [
         [text.encode(errors="surrogatepass") if isinstance(text, str) else text for text in column]
         for column in columns

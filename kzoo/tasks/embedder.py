@@ -2,35 +2,44 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from kzoo.data.dataset import Dataset, Metadata
-from kzoo.data.windows import classifier_inputs, is_cut
 from kzoo.errors import InputError
-from kzoo.layers.part import Tensor, register
+from kzoo.io import ReadOptions, Source, read_examples
+from kzoo.io.options import DEFAULT_OPTIONS
+from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import are_tokens
 from kzoo.models import Encoder
 from kzoo.models.backbone import as_inputs
-from kzoo.tasks.fine_tuned import FineTuned
+from kzoo.tasks.encoder_task import EncoderTask
+from kzoo.tasks.explaining import Explained
+from kzoo.tasks.registry import register
+from kzoo.tasks.task import with_reference
 from kzoo.tokenizers import Tokenizer
+from kzoo.training.scores import regression_scores
 from kzoo.training.terms import Terms, weighted_term
 
 POOLINGS = ("mean", "first", "max", "mean_sqrt")
 
 
 @register
-class Embedder(FineTuned):
+class Embedder(EncoderTask):
     """The call returns float32 vectors [B, D]. Its own loss is their cosine distance from target vectors.
 
     Args:
         pooling: the tokens' "mean" or "max", the "first" token, or their sum over the root of their number.
         normalize: scales each vector to length 1, so that a dot product is a cosine.
+
+    Example:
+        model = kzoo.load("sentence-transformers/all-MiniLM-L6-v2")
+        vectors = model.predict(["A fine film.", "A dull one."])
     """
 
     kind = "embedder"
-    data_function = ""
     can_read = ("text", "images", "clips", "vectors")
-    paired = False
+    pruned_without_labels = True
 
     def __init__(
         self,
@@ -70,19 +79,50 @@ class Embedder(FineTuned):
         return {"loss": weighted_term(1 - tf.reduce_sum(ours * theirs, axis=1), weights)}, {}
 
     def _check(self, data: Any) -> Metadata | None:
-        if isinstance(data, Dataset) and not data.has_other_targets and data.metadata.task != self.kind:
+        if isinstance(data, Dataset) and not data.has_other_targets and not self._is_kind(data.metadata.task):
             raise InputError(
                 "An Embedder trains on inputs and target vectors. For labels, put a Classifier on its backbone."
             )
         return None
 
-    def answer(self, text: Tensor, pair: Tensor | None = None) -> dict[str, Tensor]:
-        if pair is not None:
-            raise InputError("An Embedder takes one text a row.")
-        tokenizer: Any = self.tokenizer
-        ids = tokenizer(text)
-        texts = tokenizer, ids, None, self.seq_len, 1
-        return self.answer_ids(classifier_inputs(*texts)) | {"is_cut": is_cut(*texts)}
+    def _require_in_range(self, targets: np.ndarray, weights: np.ndarray | None, inputs: Any, is_all: bool) -> None:
+        if not np.isfinite(targets).all():
+            raise InputError("Some target vectors hold NaN or an infinity. Leave those examples out.")
+
+    @property
+    def main_metric(self) -> str:
+        return "spearman"
+
+    def read_data(self, source: Source, options: ReadOptions = DEFAULT_OPTIONS, reference: Source | None = None) -> Any:
+        """Pairs of texts, each with their similarity."""
+        if self.backbone.config.reads != "text":
+            raise InputError(
+                f"An Embedder is scored on pairs of texts, and this one reads {self.backbone.config.reads}."
+            )
+        return read_examples(*with_reference(source, options, reference), target="number", paired=True)
+
+    def make_dataset(
+        self, data: Any, *, batch_size: int | None = None, training: bool = True, seed: int = 0, cache_dir: Any = None
+    ) -> Dataset:
+        raise InputError("An Embedder trains on target vectors, which no file holds: call fit(texts, vectors).")
+
+    def score_data(
+        self, data: Any, *, batch_size: int = 32, precision: str = "float32", cache_dir: Any = None
+    ) -> dict[str, Any]:
+        """How well the cosine of two texts follows their given similarity."""
+        first, second = (
+            np.array([result["embedding"] for result in self.infer(texts, batch_size=batch_size, precision=precision)])
+            for texts in (data.texts, data.pairs)
+        )
+        cosines = (first * second).sum(axis=1) / np.linalg.norm(first, axis=1) / np.linalg.norm(second, axis=1)
+        found = regression_scores(np.array(data.targets), cosines)
+        correlations = {name: found[name] for name in ("pearson", "spearman")}
+        return {"loss": 1 - found["pearson"] ** 2, **correlations, "rows": len(data)}
+
+    def explained(self, ids: np.ndarray, outputs: np.ndarray, label: str | None = None) -> Explained:
+        self._refuse_label(label)
+        own = outputs / np.linalg.norm(outputs)
+        return "the cosine with the text's own vector", lambda x: tf.linalg.matvec(tf.math.l2_normalize(x, 1), own)
 
     def answer_ids(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         return {"embedding": self(inputs)}

@@ -1,4 +1,4 @@
-"""What the tasks that write text share."""
+"""The base class of tasks that generate text."""
 
 import codecs
 import collections
@@ -18,6 +18,7 @@ from kzoo.errors import InputError
 from kzoo.layers.linear import matrices_cast_once
 from kzoo.layers.part import Tensor
 from kzoo.mode import current_mode
+from kzoo.models.generative import Generative
 from kzoo.tasks.columns import columns_for, is_single, spec_for
 from kzoo.tasks.token_task import TokenTask
 from kzoo.tokenizers import Tokenizer
@@ -31,8 +32,9 @@ log = logging.getLogger("kzoo")
 
 
 class Generator(TokenTask):
-    """A subclass defines `search` and `default_limits`. `decoding` holds the model's own defaults for `generate`."""
+    """A subclass defines `search` and `default_limits`. `decoding` holds the model's own deerrors for `generate`."""
 
+    generates = True
     continues_text: bool  # whether the new text goes on from the given one
 
     def __init__(
@@ -47,17 +49,23 @@ class Generator(TokenTask):
         self.decoding = settle({}, decoding or {})
         self.build()
 
-    def call(self, inputs: Any, training: bool = False) -> Tensor:
-        return self.backbone.logits_of(self.backbone(inputs, training=training))
+    def call(self, inputs: Any, training: bool = False, hidden_states: bool = False) -> Tensor:
+        """With `hidden_states`, it stops before the output layer."""
+        outputs = self.backbone(inputs, training=training)
+        return outputs["sequence_output"] if hidden_states else self.backbone.logits_of(outputs)
+
+    def _output_layer(self, hidden: Tensor) -> Tensor:
+        return self.backbone.logits(hidden)
 
     def score(self, batch: Batch, training: bool) -> tuple[Any, Terms, Terms]:
         inputs, targets, weights = batch
-        if not self.backbone.has_side_outputs or targets is None:
+        has_own_logits = type(self.backbone).logits_of is not Generative.logits_of
+        if not (self.backbone.has_side_outputs or has_own_logits) or targets is None:
             return super().score(batch, training)
         outputs = self.backbone(inputs, training=training)
         if self.backbone.copies and "target_copy_places" in inputs:
-            places = inputs["target_copy_places"]
-            targets = tf.where(places < 0, targets, self.backbone.config.vocab_size + places)
+            positions = inputs["target_copy_places"]
+            targets = tf.where(positions < 0, targets, self.backbone.config.vocab_size + positions)
         logits, losses, metrics = self._terms_for(
             self.backbone.logits_of(outputs), (inputs, targets, weights), training
         )
@@ -71,7 +79,6 @@ class Generator(TokenTask):
 
     @property
     def keeps_end(self) -> bool:
-        """Whether a text that is too long loses its start."""
         return self.continues_text
 
     @property
@@ -82,13 +89,27 @@ class Generator(TokenTask):
         """The ids that `search` takes."""
         return self.tokenizer(text)  # type: ignore[misc]
 
-    def spell(self, ids: Tensor, text: Tensor) -> Tensor:
-        """What `search` wrote for each of `text` [B], from its `ids` [B, N]."""
+    def detokenize(self, ids: Tensor, text: Tensor) -> Tensor:
+        """The strings that `search` generated for each of `text` [B], from its `ids` [B, N]."""
         tokenizer: Any = self.tokenizer
         return tokenizer.detokenize(tf.RaggedTensor.from_tensor(ids), continuing=self.continues_text)
 
+    def spell(self, ids: Tensor, text: Tensor) -> Tensor:
+        """The older name of `detokenize`."""
+        return self.detokenize(ids, text)
+
+    def require_servable(self) -> None:
+        if self.tokenizer is None:
+            raise InputError(
+                f"A {type(self).__name__} with no tokenizer does not know its end token, so it cannot be served."
+            )
+
+    def _require_in_range(self, targets: np.ndarray, weights: np.ndarray | None, inputs: Any, is_all: bool) -> None:
+        if not self.backbone.copies:  # its outputs go past the vocabulary
+            super()._require_in_range(targets, weights, inputs, is_all)
+
     def default_limits(self, ids: tf.RaggedTensor) -> Tensor:
-        """Each row's `max_new_tokens` [B], where no option gives one."""
+        """Each text's `max_new_tokens` [B], where no option gives one."""
         raise NotImplementedError
 
     def search(self, ids: tf.RaggedTensor, options: Options, **hooks: Any) -> dict[str, Tensor]:
@@ -104,7 +125,7 @@ class Generator(TokenTask):
         options = options or Options(**settle(self.decoding, {}))
         found = self.search(self.read(text), options, **hooks)
         ids = tf.reshape(found["token_ids"], [tf.shape(text)[0] * options.n_best, tf.shape(found["token_ids"])[2]])
-        texts = self.spell(ids, tf.repeat(text, options.n_best, axis=0))
+        texts = self.detokenize(ids, tf.repeat(text, options.n_best, axis=0))
         return {"texts": tf.reshape(texts, [-1, options.n_best]), "scores": found["scores"], "is_cut": found["is_cut"]}
 
     def result(self, answer: dict[str, Any]) -> dict[str, Any]:
@@ -126,7 +147,7 @@ class Generator(TokenTask):
         **decoding: Any,
     ) -> list[dict[str, Any]]:
         """A result for each text, in order. It takes the arguments of `generate`."""
-        (columns, faults), options = columns_for(self.backbone.config, texts, pairs), settle(self.decoding, decoding)
+        (columns, errors), options = columns_for(self.backbone.config, texts, pairs), settle(self.decoding, decoding)
         if len(columns) > 1:
             raise InputError(f"A {type(self).__name__} takes one text a row.")
         if on_text and len(columns[0]) != 1:
@@ -153,8 +174,8 @@ class Generator(TokenTask):
         stream = _TextStream(self.tokenizer, self.continues_text, on_text) if on_text else None
         with stream.opened() if stream else contextlib.nullcontext():
             keys = np.full(len(columns[0]), id(stream), np.int64)
-            results = self._results(self._in_batches(traced, columns, batch_size, keys, *by_row.values()), faults)
-        if stream and not faults:
+            results = self._results(self._in_batches(traced, columns, batch_size, keys, *by_row.values()), errors)
+        if stream and not errors:
             stream.finish(results[0]["text"])
         return results
 
@@ -163,7 +184,7 @@ class Generator(TokenTask):
 
         The options are those of `kzoo.decoding.Options`, and default to `self.decoding`. With an `n_best` above 1,
         each text gets a list. With a `seed`, a text's sample is the same whatever the other texts are, and copies
-        of a text get different ones. `on_text` is called with each new piece of a single text as it is written.
+        of a text get different ones. `on_text` is called with each new piece of a single text as it is generated.
         `batch_size` and `precision` are as for `infer`.
         """
         results = self.infer(texts, max_new_tokens=max_new_tokens, **options)
@@ -173,7 +194,7 @@ class Generator(TokenTask):
         return new[0] if is_single(self.backbone.config, texts) else new
 
     def _compiles_one_row(self, precision: str) -> bool:
-        """One row spends much of its time between ops. A translator has too many shapes, and XLA's bfloat16 is slow."""
+        """One text spends much time between ops. A translator has too many shapes, and XLA's bfloat16 is slow."""
         pays = self.continues_text and choose_precision(precision)[0] == "float32"
         return pays and all(layer.supports_jit for layer in named_layers(self.backbone).values())
 

@@ -7,14 +7,18 @@ import tensorflow as tf
 from keras import ops
 
 from kzoo import layers
-from kzoo.data.dataset import Metadata
-from kzoo.data.windows import classifier_inputs, is_cut
+from kzoo.data.dataset import Dataset, Metadata
+from kzoo.data.masked_lm import VALIDATION_MASK_RATE, mask_tokens, masked_lm
+from kzoo.data.windows import padded_inputs
 from kzoo.errors import InputError
-from kzoo.layers.part import Tensor, register
+from kzoo.layers.part import Tensor
 from kzoo.models import Encoder
 from kzoo.models.backbone import as_inputs
+from kzoo.tasks.explaining import Explained, best_tokens
+from kzoo.tasks.registry import register
 from kzoo.tasks.token_task import TokenTask
 from kzoo.tokenizers import Tokenizer
+from kzoo.training.step import Batch
 from kzoo.training.terms import Terms, class_terms
 
 CANDIDATES = 5  # for each mask, in `infer`
@@ -27,10 +31,17 @@ class MaskedLM(TokenTask):
     The call returns logits [B, P, V] at the inputs' `mask_positions` [B, P], or [B, T, V] without those.
     `infer` fills each `[MASK]` of a text. With `next_sentence` it also trains BERT's second objective, on the
     batches of `kzoo.data.masked_lm(next_sentence=True)`.
+
+    Example:
+        model = kzoo.tasks.MaskedLM(kzoo.models.from_preset("modern-mini", vocab_size=tokenizer.vocab_size), tokenizer)
+        model.compile()
+        model.fit(kzoo.data.masked_lm("corpus.txt", tokenizer))
+        model.infer(["The cat sat on the [MASK]."])
     """
 
     kind = data_function = "masked_lm"
     backbone_kind = Encoder
+    paired = None
 
     def __init__(
         self,
@@ -56,18 +67,23 @@ class MaskedLM(TokenTask):
         self.next_sentence_logits = layers.Linear(2, name="logits") if next_sentence else None
         self.build()
 
-    def call(self, inputs: Any, training: bool = False, with_next_sentence: bool = False) -> Tensor:
+    def call(
+        self, inputs: Any, training: bool = False, with_next_sentence: bool = False, hidden_states: bool = False
+    ) -> Tensor:
+        """With `hidden_states`, it stops before the output layer."""
         inputs = as_inputs(inputs)
         at = inputs.get("mask_positions")
         at = None if at is None else ops.cast(at, "int32")
         if not with_next_sentence:
-            return self._token_logits(self.backbone(inputs, at=at, training=training)["sequence_output"])
+            hidden = self.transform(self.backbone(inputs, at=at, training=training)["sequence_output"])  # [B, P, D]
+            return hidden if hidden_states else self._output_layer(hidden)
         hidden = self.backbone(inputs, at=ops.pad(at, [[0, 0], [1, 0]]), training=training)["sequence_output"]
         order = self.next_sentence_logits(self.backbone.pool(hidden, {}))  # type: ignore[misc]
-        return {"tokens": self._token_logits(hidden[:, 1:]), "next_sentence": ops.cast(order, "float32")}
+        tokens = self._output_layer(self.transform(hidden[:, 1:]))
+        return {"tokens": tokens, "next_sentence": ops.cast(order, "float32")}
 
-    def _token_logits(self, hidden: Tensor) -> Tensor:
-        logits = self.backbone.token_embedding.logits(self.transform(hidden))  # [B, P, V]
+    def _output_layer(self, hidden: Tensor) -> Tensor:
+        logits = self.backbone.token_embedding.logits(hidden)  # [B, P, V]
         return ops.cast(logits, "float32") + ops.cast(self.output_bias, "float32")
 
     def _logits_for(self, inputs: Any, targets: Any, training: bool) -> Any:
@@ -92,10 +108,55 @@ class MaskedLM(TokenTask):
             counts[: len(metadata.token_counts)] += metadata.token_counts
             self.output_bias.assign(np.log(counts) - np.log(counts).mean())
 
-    def answer(self, text: Tensor, pair: Tensor | None = None) -> dict[str, Tensor]:
+    def text_inputs(self, text: Tensor, pair: Tensor | None = None, pad: bool = False) -> dict[str, Tensor]:
+        inputs = super().text_inputs(text, pair)
+        return padded_inputs(inputs, self.seq_len, self._text_tokenizer.pad_id) if pad else inputs
+
+    def text_batch(self, text: Tensor, pair: Tensor | None, targets: Any, weights: Tensor, key: Tensor) -> Batch:
+        inputs = self.text_inputs(text, pair, pad=True)
+        ids, positions, targets, used = mask_tokens(
+            inputs["token_ids"], self._text_tokenizer, key, VALIDATION_MASK_RATE
+        )
+        return inputs | {"token_ids": ids, "mask_positions": positions}, targets, used * weights[:, None]
+
+    @property
+    def _least_batch_size(self) -> int:
+        return 1 + self.next_sentence
+
+    def make_dataset(
+        self, data: Any, *, batch_size: int | None = None, training: bool = True, seed: int = 0, cache_dir: Any = None
+    ) -> Dataset:
+        return masked_lm(
+            data,
+            self._text_tokenizer,
+            seq_len=self.seq_len,
+            batch_size=batch_size or 32,
+            training=training,
+            next_sentence=self.next_sentence and not self.backbone.config.published,
+            seed=seed,
+            cache_dir=cache_dir,
+        )
+
+    def serving_inputs(self) -> dict[str, tuple[str, ...]]:
+        return {"serving_default": ("text",)}
+
+    def example_text(self, text: str) -> str:
         tokenizer: Any = self.tokenizer
-        texts = tokenizer, tokenizer(text), None if pair is None else tokenizer(pair), self.seq_len, 1
-        return self.answer_ids(classifier_inputs(*texts)) | {"is_cut": is_cut(*texts)}
+        mask = f" {tokenizer.id_to_token(tokenizer.mask_id)}"
+        return text.replace(" Oslo", mask).replace(" film", mask)
+
+    def require_servable(self) -> None:
+        if self.tokenizer is None:
+            raise InputError("A MaskedLM with no tokenizer does not know its mask token, so it cannot be served.")
+
+    def has_prediction(self, ids: np.ndarray) -> bool:
+        return self._text_tokenizer.mask_id in ids
+
+    def explained(self, ids: np.ndarray, outputs: np.ndarray, label: str | None = None) -> Explained:
+        self._refuse_label(label)
+        if not (positions := np.flatnonzero(ids == self._text_tokenizer.mask_id)).size:
+            raise InputError("A MaskedLM predicts only at masks, so put one in the text.")
+        return best_tokens(self.tokenizer, outputs, positions, "in place of the mask" + "s" * (len(positions) > 1))
 
     def answer_ids(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """The filled `text`, the `mask_count`, and the best `tokens` and their `scores`, each [B, P, CANDIDATES]."""
@@ -108,12 +169,12 @@ class MaskedLM(TokenTask):
         slots = tf.where(is_used)
         hidden = tf.gather_nd(self.backbone(inputs, at=positions)["sequence_output"], slots)
         is_special = np.isin(np.arange(tokenizer.vocab_size), tokenizer.special_ids)
-        probabilities = tf.nn.softmax(self._token_logits(hidden)[:, : tokenizer.vocab_size])
+        probabilities = tf.nn.softmax(self._output_layer(self.transform(hidden))[:, : tokenizer.vocab_size])
         best = tf.math.top_k(tf.where(is_special, -1.0, probabilities), CANDIDATES)
 
         filled = tf.tensor_scatter_nd_update(ids, tf.where(is_mask), best.indices[:, 0])
-        lengths, place = tf.reduce_sum(tf.cast(is_token, tf.int32), axis=1), tf.range(tf.shape(ids)[1])
-        inner = tf.ragged.boolean_mask(filled, (place > 0) & (place < lengths[:, None] - 1))
+        lengths, position = tf.reduce_sum(tf.cast(is_token, tf.int32), axis=1), tf.range(tf.shape(ids)[1])
+        inner = tf.ragged.boolean_mask(filled, (position > 0) & (position < lengths[:, None] - 1))
         tokens = tf.gather(tf.constant([tokenizer.readable(id) for id in range(tokenizer.vocab_size)]), best.indices)
         shape = tf.concat([tf.shape(is_used, tf.int64), [CANDIDATES]], 0)
         return {

@@ -66,7 +66,7 @@ def with_words(model: Any, words: Words) -> MaskedLM:
     tokenizer, config = model.tokenizer.with_words(words), model.backbone.config
     with blank_weights():
         backbone = from_config(config.replace(vocab_size=max(config.vocab_size, tokenizer.vocab_size)))
-        grown = MaskedLM(backbone, tokenizer, **model.settings())
+        grown = type(model).from_settings(backbone, tokenizer, **model.settings())
     old, first = named_weights(model), model.tokenizer.vocab_size
     for name, weight in named_weights(grown).items():
         array = old[name].numpy()

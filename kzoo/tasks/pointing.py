@@ -1,4 +1,4 @@
-"""What the tasks that point into a text share."""
+"""The base class of tasks whose answers are spans of the text."""
 
 from typing import Any
 
@@ -7,16 +7,19 @@ from keras import ops
 
 from kzoo import layers
 from kzoo.data.dataset import Metadata
-from kzoo.data.windows import Windows, check_lengths, slide
+from kzoo.data.windows import Windows, check_lengths, padded_inputs, slide
+from kzoo.errors import InputError
 from kzoo.layers.dropout import Dropout
 from kzoo.layers.part import Tensor
 from kzoo.models import Encoder
-from kzoo.tasks.fine_tuned import FineTuned
+from kzoo.tasks.encoder_task import EncoderTask
 from kzoo.tokenizers import Tokenizer
 
 
-class Pointing(FineTuned):
+class Pointing(EncoderTask):
     """The call returns logits for each token. A long text is read in up to `windows` overlapping windows."""
+
+    returns_logits = returns_offsets = True
 
     def __init__(
         self,
@@ -42,15 +45,26 @@ class Pointing(FineTuned):
         return ops.cast(self.logits(self.drop(x, training=training)), "float32")
 
     def answer_ids(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Ids tell no place in a text, so this gives the `logits`, with zeros at padding."""
+        """Ids have no offsets in a text, so this gives the `logits`, with zeros at padding."""
         return {"logits": tf.where(inputs["padding_mask"][..., None], self(inputs), 0.0)}
+
+    @property
+    def main_metric(self) -> str:
+        return "f1"
+
+    def _padded_first_window(self, text: Tensor, question: Tensor | None = None) -> dict[str, Tensor]:
+        windows = slide(self._text_tokenizer, text, question, self.seq_len, 1)
+        return padded_inputs(windows.inputs, self.seq_len, self._text_tokenizer.pad_id) | {"is_cut": windows.is_cut}
+
+    def _refuse_reference(self, reference: Any) -> None:
+        if reference is not None:
+            raise InputError(f"A {type(self).__name__} finds its references in --data, and takes no --reference.")
 
     def _learn(self, metadata: Metadata) -> None:
         self.windows = metadata.windows
 
     def _slide(self, text: Tensor, question: Tensor | None = None) -> Windows:
-        tokenizer: Any = self.tokenizer
-        return slide(tokenizer, text, question, self.seq_len, self.windows)
+        return slide(self._text_tokenizer, text, question, self.seq_len, self.windows)
 
 
 def by_row(values: Tensor, rows: Tensor, count: Tensor) -> Tensor:

@@ -6,21 +6,33 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from kzoo.data.dataset import Dataset, Metadata
-from kzoo.data.seq2seq_inputs import last_tokens, needed_length, source_inputs, with_end, with_start
+from kzoo.data.images import captioning
+from kzoo.data.seq2seq_inputs import last_tokens, needed_length, pair_batch, source_inputs, with_end, with_start
+from kzoo.data.translation import scoring_batches, translation
+from kzoo.data.windows import cut_text, padded_inputs
 from kzoo.decoding import Options, search
 from kzoo.decoding.constraints import certainly
 from kzoo.errors import InputError, require_positive
-from kzoo.layers.part import Tensor, register
+from kzoo.io import ParallelText, ReadOptions, Source, read_captions
+from kzoo.io.options import DEFAULT_OPTIONS
+from kzoo.layers.part import Tensor
 from kzoo.mode import current_mode
 from kzoo.models import EncoderDecoder, Transformer
 from kzoo.tasks.columns import array_inputs
+from kzoo.tasks.explaining import Explained, log_odds
 from kzoo.tasks.generator import Generator
+from kzoo.tasks.registry import register
+from kzoo.tasks.strings import holds_text, read_all
 from kzoo.tokenizers import Tokenizer
 from kzoo.training import AdamW, Schedule
-from kzoo.training.terms import Terms, smoothed_class_terms
+from kzoo.training.feeding import bound_arguments
+from kzoo.training.step import Batch
+from kzoo.training.terms import Terms, vocabulary_terms
+from kzoo.training.text_scores import score_by_length, score_translations, sources_and_references
 
 _PAPERS_WARMUP = 4000
 _EXTRA_TOKENS = 50  # how much longer than its source a text may be, as in the paper
@@ -28,7 +40,7 @@ _EXTRA_TOKENS = 50  # how much longer than its source a text may be, as in the p
 
 @register
 class Seq2Seq(Generator):
-    """The call returns logits [B, T, V] for the token after each of `decoder_token_ids`. `generate` writes targets.
+    """The call returns logits [B, T, V] for the token after each of `decoder_token_ids`. `generate` gives targets.
 
     Its `loss` is always the plain cross-entropy. What label smoothing adds in training is a term of its own.
 
@@ -38,6 +50,12 @@ class Seq2Seq(Generator):
         source_prefix: goes before each source, as "translate English to German: " does for T5.
         turns: for a model of dialogue, how many turns it answers. A source is those, with line breaks between.
             `fit` takes it from a data set of dialogues.
+
+    Example:
+        model = kzoo.tasks.Seq2Seq(kzoo.models.from_preset("transformer-tiny", vocab_size=size), tokenizer)
+        model.compile()
+        model.fit(english, german, epochs=10)
+        model.generate("Good morning.")
     """
 
     kind = "seq2seq"
@@ -45,6 +63,7 @@ class Seq2Seq(Generator):
     data_function = "translation"
     can_read = ("text", "images")
     continues_text = False
+    scores_generated_text = True
     _muon_settings: ClassVar[dict[str, float]] = {"momentum": 0.9, "adam_rate_ratio": 1.0, "weight_decay": 0.05}
 
     def __init__(
@@ -66,9 +85,101 @@ class Seq2Seq(Generator):
         self.turns = defaults.get("turns") if turns is None else turns
         require_positive(turns=1 if turns is None else turns)
 
-    def loss_terms(self, targets: Any, logits: Any, weights: Any) -> tuple[Terms, Terms]:
-        loss, accuracy, added = smoothed_class_terms(targets, logits, weights, self.backbone.config.label_smoothing)
+    def _token_terms(
+        self, targets: Tensor, hidden: Tensor, output_layer: Callable[[Tensor], Tensor], weights: Any
+    ) -> tuple[Terms, Terms]:
+        smoothing = self.backbone.config.label_smoothing
+        loss, accuracy, added = vocabulary_terms(targets, hidden, output_layer, weights, smoothing)
         return {"loss": loss, "smoothing": added}, {"accuracy": accuracy}
+
+    def text_inputs(self, text: Tensor, pair: Tensor | None = None, pad: bool = False) -> dict[str, Tensor]:
+        """`pair` is the target, which the decoder reads one token behind."""
+        inputs = self.text_batch(text, pair, None, tf.ones(tf.shape(text)), None)[0]
+        return padded_inputs(inputs, self.seq_len, self._text_tokenizer.pad_id) if pad else inputs
+
+    def encode_targets(self, targets: Tensor, text: Tensor | None, pair: Tensor | None) -> Tensor:
+        if not isinstance(targets, tf.Tensor) or targets.dtype != tf.string or targets.shape[1:] not in ([], [1]):
+            raise InputError("With strings as sources, a Seq2Seq's targets are strings too, one for each.")
+        return tf.reshape(targets, [-1])
+
+    def text_batch(self, text: Tensor, pair: Tensor | None, targets: Any, weights: Tensor, key: Tensor) -> Batch:
+        if (pair is None) == (targets is None):
+            raise InputError("A Seq2Seq needs one target for each source: give sources and targets, or pairs of them.")
+        tokenizer, target = self._text_tokenizer, cut_text(targets if pair is None else pair, self.max_bytes)[0]
+        sides = tokenizer.for_copying(self._prefixed(text), target)
+        was_cut = tf.reduce_max([side.row_lengths() for side in sides], 0) + tokenizer.opens_texts >= self.seq_len
+        sides[0] = last_tokens(sides[0], tokenizer, self.seq_len) if self.keeps_end else sides[0]
+        source, target = (with_start(side, tokenizer)[:, : self.seq_len] for side in sides)
+        inputs, targets, is_token = pair_batch(source, target, tokenizer, None, self.seq_len)
+        return inputs | {"is_cut": was_cut}, targets, is_token * weights[:, None]
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """For pairs of strings, the logits of each target's tokens. For sources alone, those of what it generates."""
+        if holds_text(self, x):
+            arguments = bound_arguments(keras.Model.predict, x, *args, **kwargs)
+            texts = read_all(self, x.take(arguments["steps"] or -1) if isinstance(x, tf.data.Dataset) else x)
+            source, target = texts.text_and_pair
+            target = texts.targets if target is None else target
+            x = source, self.generate(source, n_best=1) if target is None else target
+            return super().predict(**arguments | {"x": x, "steps": None})
+        return super().predict(x, *args, **kwargs)
+
+    @property
+    def main_metric(self) -> str:
+        return "bleu"
+
+    def read_data(self, source: Source, options: ReadOptions = DEFAULT_OPTIONS, reference: Source | None = None) -> Any:
+        """Parallel text, or images and their captions."""
+        column = options.source_column or options.text_column
+        options = dataclasses.replace(options, source_column=column, turns=self.turns or 1)
+        if (config := self.backbone.config).reads == "images":
+            return list(read_captions(source, config.size, options))
+        return ParallelText(source, reference, options)
+
+    def make_dataset(
+        self, data: Any, *, batch_size: int | None = None, training: bool = True, seed: int = 0, cache_dir: Any = None
+    ) -> Dataset:
+        if not training:
+            return self.scoring_batches(list(data), batch_size or 32)
+        tokenizer, config = self._text_tokenizer, self.backbone.config
+        if config.reads == "images":
+            return captioning(
+                data, tokenizer, config.size, seq_len=self.seq_len, batch_size=batch_size or 64, seed=seed
+            )
+        shared: dict[str, Any] = {"seq_len": self.seq_len, "batch_size": batch_size, "seed": seed}
+        return translation(data, tokenizer, source_prefix=self.source_prefix, cache_dir=cache_dir, **shared)
+
+    def scoring_batches(self, pairs: list[Any], batch_size: int, fixed_shapes: bool = False) -> Dataset:
+        """Each pair once, with its source as the model reads it when it generates."""
+        tokenizer, config = self._text_tokenizer, self.backbone.config
+        if config.reads == "images":
+            sizes: dict[str, Any] = {"seq_len": self.seq_len, "batch_size": batch_size}
+            return captioning(pairs, tokenizer, config.size, training=False, fixed_shapes=fixed_shapes, **sizes)
+        return scoring_batches(
+            pairs, tokenizer, self.seq_len, batch_size, fixed_shapes, self.source_prefix, self.keeps_end
+        )
+
+    def score_data(
+        self,
+        data: Any,
+        *,
+        batch_size: int = 32,
+        precision: str = "float32",
+        cache_dir: Any = None,
+        by_length: int | None = None,
+        **decoding: Any,
+    ) -> dict[str, Any]:
+        """The loss, and BLEU, chrF and ROUGE of what it generates with the options in `decoding`. With `by_length`, it
+        also scores that many groups of examples, by the number of words in their sources."""
+        sources, references = sources_and_references(pairs := list(data))
+        texts = [x["text"] for x in self.infer(sources, batch_size=batch_size, precision=precision, **decoding)]
+        scores = self.score_batches(self.scoring_batches(pairs, batch_size), precision)
+        scores |= score_translations(texts, references)
+        return scores | ({"by_length": score_by_length(sources, texts, references, by_length)} if by_length else {})
+
+    def explained(self, ids: np.ndarray, outputs: np.ndarray, label: str | None = None) -> Explained:
+        self._refuse_label(label)
+        return "the log-odds of the target's tokens, summed", log_odds(np.arange(len(ids)), ids)
 
     def _require_suitable(self, metadata: Metadata) -> None:
         if metadata.source_prefix != self.source_prefix:
@@ -102,7 +213,7 @@ class Seq2Seq(Generator):
 
     @property
     def keeps_end(self) -> bool:
-        """The newest turn matters most, unless a prefix or the places of copies count from the start."""
+        """The newest turn matters most, unless a prefix or the positions of copied words count from the start."""
         return (self.turns or 1) > 1 and not (self.source_prefix or self.backbone.copies)
 
     def _for_scoring(self, data: Any) -> Any:
@@ -116,7 +227,7 @@ class Seq2Seq(Generator):
             tokenizer.for_copying(self._prefixed(text))[0] if self.backbone.copies else tokenizer(self._prefixed(text))
         )
 
-    def spell(self, ids: Tensor, text: Tensor) -> Tensor:
+    def detokenize(self, ids: Tensor, text: Tensor) -> Tensor:
         tokenizer: Any = self.tokenizer
         sources = self._prefixed(text) if self.backbone.copies else None
         return tokenizer.detokenize(tf.RaggedTensor.from_tensor(ids), sources=sources)
@@ -136,7 +247,7 @@ class Seq2Seq(Generator):
         return tf.minimum(lengths + tf.maximum(lengths, _EXTRA_TOKENS), self.seq_len)
 
     def _encoder_inputs(self, ids: tf.RaggedTensor) -> tuple[dict[str, Tensor], Tensor]:
-        """With whether each row is cut."""
+        """Also returns whether each source is cut."""
         tokenizer: Any = self.tokenizer
         if self.backbone.config.reads == "images":
             return array_inputs(self.backbone.config, ids, self.seq_len)
@@ -156,7 +267,7 @@ class Seq2Seq(Generator):
         hooks |= {"shares_context": True, "fixed_shapes": current_mode().compiled}
         found = search(prefill, step, inputs, prompts, options, end_id=tokenizer.end_id, **hooks)
         if spare := self.backbone.copies * (self.backbone.config.vocab_size - tokenizer.vocab_size):
-            written = found["token_ids"]  # copies count from the end of the backbone's vocabulary
-            copied = tf.where(written < tokenizer.vocab_size + spare, tokenizer.pad_id, written - spare)
-            found["token_ids"] = tf.where(written < tokenizer.vocab_size, written, copied)
+            generated = found["token_ids"]  # copies count from the end of the backbone's vocabulary
+            copied = tf.where(generated < tokenizer.vocab_size + spare, tokenizer.pad_id, generated - spare)
+            found["token_ids"] = tf.where(generated < tokenizer.vocab_size, generated, copied)
         return found | {"is_cut": is_cut}

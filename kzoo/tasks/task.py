@@ -1,31 +1,45 @@
-"""What all tasks share: one path from strings to results, and a description to be saved from."""
+"""The base class of tasks: the contract that recipes, exports and analyses rely on, with its defaults."""
 
 import dataclasses
-import inspect
 import json
 import logging
+import os
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from kzoo.data.batching import no_autograph
 from kzoo.data.classification import report_cut
 from kzoo.data.dataset import Dataset, Metadata
+from kzoo.data.windows import classifier_inputs, is_cut, max_bytes
 from kzoo.errors import InputError, require_seq_len
+from kzoo.io import ReadOptions, Source, read_examples
+from kzoo.io.notes import listing
+from kzoo.io.options import DEFAULT_OPTIONS
+from kzoo.io.sources import split_sources
 from kzoo.io.storage.arrays import require_finite_store
+from kzoo.io.tables.examples import in_label_order
 from kzoo.layers.part import Tensor
+from kzoo.layers.summary import print_summary
 from kzoo.mode import Mode, current_mode, follow_mode
 from kzoo.models import Backbone, preset_names
+from kzoo.tasks import strings
 from kzoo.tasks.columns import array_inputs, as_batch, columns_for, spec_for
+from kzoo.tasks.explaining import Explained
+from kzoo.tasks.keras_export import free_specs, write_saved_model
+from kzoo.tasks.registry import is_built_in, setting_names
+from kzoo.tasks.targets import class_numbers, input_errors
 from kzoo.tokenizers import Tokenizer
 from kzoo.training import Trainable
-from kzoo.training.keras_losses import compiled_loss_term
+from kzoo.training.feeding import bound_arguments
+from kzoo.training.keras_losses import compiled_loss_term, taking_logits, warn_of_probabilities
 from kzoo.training.precision import choose_precision, is_pinned
-from kzoo.training.step import Batch
-from kzoo.training.terms import Terms
+from kzoo.training.step import Batch, Step
+from kzoo.training.terms import Terms, broadcast_weights
 from kzoo.training.weights import named_layers
 
 log = logging.getLogger("kzoo")
@@ -34,16 +48,48 @@ DEFAULT_SEQ_LEN = 128
 
 
 class Task(Trainable):
-    """The base of the tasks: a `keras.Model` with a `backbone`, a `tokenizer` and `infer`."""
+    """The base class of tasks: a `keras.Model` with a `backbone`, a `tokenizer` and `infer`.
 
-    # A subclass keeps each argument of its constructor in an attribute of the same name, and defines `call`,
-    # `loss_terms`, `answer` and `result`.
-    kind: ClassVar[str]
-    backbone_kind: ClassVar[type[Backbone]]
+    A task says how its data is read and batched, how it is scored, what it serves and what is explained. Recipes,
+    exports and analyses only ask it. A subclass defines `call` and `loss_terms`, and keeps each argument of its
+    constructor in an attribute of the same name. The other methods have defaults for a table of texts and targets.
+    docs/adding_a_task.md has a whole example.
+
+    Args:
+        backbone: a model of the class `backbone_kind`.
+        tokenizer: needed for anything that takes text.
+        seq_len: the most tokens that the model reads at once; 128 by default.
+
+    Example:
+        model.fit(["a fine film", "a dull film"], ["pos", "neg"])
+        model.infer(["a fine plot"])
+    """
+
+    kind: ClassVar[str] = "task"  # its name in a model folder
+    backbone_kind: ClassVar[type[Backbone]] = Backbone
     can_read: ClassVar[tuple[str, ...]] = ("text",)
-    data_function: ClassVar[str]  # the one in `kzoo.data` that makes its batches
+    data_function: ClassVar[str] = ""  # the one in `kzoo.data` that makes its batches
+    returns_logits: ClassVar[bool] = False
+    generates: ClassVar[bool] = False  # whether it has `generate`, and `infer` takes that method's options
+    scores_generated_text: ClassVar[bool] = False  # whether `score_data` takes them too
+    returns_offsets: ClassVar[bool] = False  # whether results point into a text, whose spaces must then be kept
+    pruned_without_labels: ClassVar[bool] = False  # whether pruning aims to keep its outputs as they are
+    _takes_words: ClassVar[bool] = False  # whether a list of strings is the words of one text
 
-    def __init__(self, backbone: Any, tokenizer: Tokenizer | None, seq_len: int | None, **kwargs: Any) -> None:
+    labels: list[str] | None = None
+    paired: bool | None = False  # whether an example is two texts; None if it may be either
+    windows = 1  # how many sequences a long text may be spread over
+    turns: int | None = None  # how many turns of a dialogue make an input
+    source_prefix = ""  # goes before each text
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        task = super().__new__(cls, *args, **kwargs)
+        vars(task)["_keywords"] = frozenset(kwargs)
+        return task
+
+    def __init__(
+        self, backbone: Any, tokenizer: Tokenizer | None = None, seq_len: int | None = None, **kwargs: Any
+    ) -> None:
         if not isinstance(backbone, Backbone):
             raise InputError(f"A task needs a backbone, such as another task's .backbone, not {type(backbone)}.")
         if not isinstance(backbone, self.backbone_kind) or backbone.config.reads not in self.can_read:
@@ -65,7 +111,7 @@ class Task(Trainable):
         super().__init__(**kwargs)
         self.backbone, self.tokenizer = backbone, tokenizer
         self.seq_len = seq_len or min(DEFAULT_SEQ_LEN, config.max_length)
-        self._answerers = _Answerers()
+        self._untracked = _Untracked()
 
     def build(self, input_shape: Any = None) -> None:
         for layer in self.layers:
@@ -82,56 +128,235 @@ class Task(Trainable):
     def seq_len(self, value: int) -> None:
         self._seq_len = value
 
+    @property
+    def max_bytes(self) -> int:
+        """How much of a text is tokenized. A longer one is cut first, to bound the memory."""
+        return max_bytes(self.seq_len, self.windows)
+
+    @property
+    def keeps_end(self) -> bool:
+        """Whether a text that is too long loses its start, and not its end."""
+        return False
+
+    @property
+    def _text_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InputError("This model has no tokenizer, so it cannot take text.")
+        return self.tokenizer
+
+    def _inherits(self, *methods: str) -> bool:
+        """Whether these methods are kzoo's own, so that what they take and return is known."""
+        return all(is_built_in(getattr(type(self), name)) for name in methods)
+
+    # From strings to batches
+
+    def text_inputs(self, text: Tensor, pair: Tensor | None = None, pad: bool = False) -> dict[str, Tensor]:
+        """The inputs of a call for strings [B], in the graph, and `is_cut` [B]. With `pad` they are `seq_len` long, if
+        the outputs are by token."""
+        if self.paired is not None and self.paired != (pair is not None):
+            raise InputError(
+                f"This {type(self).__name__} takes {'pairs of texts' if self.paired else 'one text a row'}."
+            )
+        tokenizer = self._text_tokenizer
+        texts = tokenizer, tokenizer(text), None if pair is None else tokenizer(pair), self.seq_len, self.windows
+        return classifier_inputs(*texts) | {"is_cut": is_cut(*texts)}
+
+    def encode_targets(self, targets: Tensor, text: Tensor | None, pair: Tensor | None) -> Tensor:
+        """The targets that a user gives with these strings, as numbers. By default, label names become indices."""
+        if targets.dtype != tf.string:
+            return targets
+        if not self.labels:
+            raise InputError(f"This {type(self).__name__} has no labels, so its targets must be numbers.")
+        return class_numbers(targets, self.labels)
+
+    def text_batch(self, text: Tensor, pair: Tensor | None, targets: Any, weights: Tensor, key: Tensor) -> Batch:
+        """A batch for strings [B], their encoded targets and their weights [B]. `key` seeds any random choice."""
+        return self.text_inputs(text, pair), _required(targets), weights
+
+    def _learn_from_strings(self, is_paired: bool, targets: Tensor | None) -> None:
+        """Takes what the task needs to know from the training data. `targets` are None unless they are in memory."""
+
+    def _weigh_classes(self, targets: Tensor, weights: Tensor, by_class: np.ndarray) -> Tensor:
+        factors = tf.gather(by_class, tf.clip_by_value(tf.cast(targets, tf.int32), 0, len(by_class) - 1))
+        return broadcast_weights(weights, factors) * factors
+
+    # From files to scores
+
+    @property
+    def target(self) -> Any:
+        """What an example's target is, in the words of `kzoo.io.read_examples`."""
+        return "label" if self.labels else "number"
+
+    @property
+    def main_metric(self) -> str:
+        """The entry of `score_data` that sums a model up."""
+        return "loss"
+
+    def read_data(self, source: Source, options: ReadOptions = DEFAULT_OPTIONS, reference: Source | None = None) -> Any:
+        """Reads files in the form that `make_dataset` and `score_data` take.
+
+        Args:
+            source: files, folders or globs.
+            options: how to read them.
+            reference: a file of targets, one on each line, if `source` holds only the texts.
+        """
+        source, options = with_reference(source, options, reference)
+        return read_examples(source, options, target=self.target, labels=self.labels, paired=self.paired)
+
+    def make_dataset(
+        self, data: Any, *, batch_size: int | None = None, training: bool = True, seed: int = 0, cache_dir: Any = None
+    ) -> Dataset:
+        """Batches for `fit` or, if not `training`, for `evaluate`, from what `read_data` returned."""
+        x = data.texts if data.pairs is None else (data.texts, data.pairs)
+        batches = strings.text_dataset(self, x, data.targets, None, batch_size, seed if training else None)
+        abilities = {"from_step": batches.from_step, "steps_per_epoch": batches.steps_per_epoch} if training else {}
+        return Dataset(batches, Metadata(self.kind, seq_len=self.seq_len), **abilities)
+
+    def score_data(
+        self, data: Any, *, batch_size: int = 32, precision: str = "float32", cache_dir: Any = None
+    ) -> dict[str, Any]:
+        """The scores that `recipes.evaluate` prints, for what `read_data` returned. By default, those of `evaluate`."""
+        batches = self.make_dataset(data, batch_size=batch_size, training=False, cache_dir=cache_dir)
+        return self._evaluated(batches, precision) | {"rows": len(data)}
+
+    def _evaluated(self, batches: tf.data.Dataset, precision: str) -> dict[str, Any]:
+        """A model that is compiled already keeps its precision."""
+        if not self.compiled:
+            self.compile(precision=precision)
+        return self.evaluate(batches, verbose=0, return_dict=True)
+
     # Training
 
     def loss_terms(self, targets: Any, logits: Any, weights: Any) -> tuple[Terms, Terms]:
-        """The task's own losses and metrics."""
+        """The losses and the metrics of a batch, by name, each as a (sum, count). One loss is named "loss"."""
         raise NotImplementedError
 
     def score(self, batch: Batch, training: bool) -> tuple[Any, Terms, Terms]:
         inputs, targets, _ = batch
-        if targets is None:
-            raise InputError("A batch needs targets: it is (inputs, targets) or (inputs, targets, weights).")
-        return self._terms_for(self._logits_for(inputs, targets, training), batch, training)
+        return self._terms_for(self._logits_for(inputs, _required(targets), training), batch, training)
 
     def _terms_for(self, logits: Any, batch: Batch, training: bool) -> tuple[Any, Terms, Terms]:
         _, targets, weights = batch
         if self.loss is not None:
             return logits, {"loss": compiled_loss_term(self, batch, logits, training)}, {}
         losses, metrics = self.loss_terms(targets, logits, weights)
-        if self.losses:  # such as a regularizer that the user has added
-            count = losses["loss"][1]
-            losses["added_loss"] = tf.add_n([tf.cast(tf.reduce_sum(x), "float32") for x in self.losses]) * count, count
-        return logits, losses, metrics
+        return logits, self._with_added_losses(losses), metrics
+
+    def _with_added_losses(self, losses: Terms) -> Terms:
+        if not self.losses:  # such as a regularizer that the user has added
+            return losses
+        added, count = tf.add_n([tf.cast(tf.reduce_sum(x), "float32") for x in self.losses]), losses["loss"][1]
+        return losses | {"added_loss": (added * count, count)}
 
     def _logits_for(self, inputs: Any, targets: Any, training: bool) -> Any:
         return self(inputs, training=training)
 
+    def compile(self, optimizer: Any = None, loss: Any = None, *args: Any, **kwargs: Any) -> None:
+        """`Trainable.compile`. With no `loss`, the task uses its own. A cross-entropy gets `from_logits=True`."""
+        if self.returns_logits and self._inherits("call"):
+            loss = taking_logits(loss)
+            warn_of_probabilities(loss, [args[1:3], kwargs.get("metrics"), kwargs.get("weighted_metrics")])
+        super().compile(optimizer, loss, *args, **kwargs)
+
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
-        """Keras's `fit`. The task takes on the `seq_len` of kzoo's data sets, so that `infer` cuts texts alike."""
-        self._check(kwargs.get("validation_data"))
-        if metadata := self._check(x):
-            self._learn(metadata)
-            before, self.seq_len = self.seq_len, metadata.seq_len or self.seq_len
-            if before not in (self.seq_len, DEFAULT_SEQ_LEN, self.backbone.config.max_length):
-                log.warning("The model's seq_len was %d, and is now the data's: %d.", before, self.seq_len)
-        return super().fit(x, y, *args, **kwargs)
+        """Keras's `fit`, which also takes strings: a list, an array, a Series or a `tf.data.Dataset`.
+
+        The task takes on the `seq_len` of kzoo's data sets, so that `infer` cuts texts alike.
+        """
+        if not self.compiled:
+            raise InputError("Call compile() before fit().")
+        arguments = bound_arguments(keras.Model.fit, x, y, *args, **kwargs)
+        with input_errors():
+            arguments |= {name: self._renumbered(arguments[name]) for name in ("x", "validation_data")}
+            self._check(arguments["validation_data"])
+            if metadata := self._check(arguments["x"]):
+                self._learn(metadata)
+                before, self.seq_len = self.seq_len, metadata.seq_len or self.seq_len
+                if before not in (self.seq_len, DEFAULT_SEQ_LEN, self.backbone.config.max_length):
+                    log.warning("The model's seq_len was %d, and is now the data's: %d.", before, self.seq_len)
+            self._untracked.string_specs = None
+            arguments = strings.for_fit(self, arguments)
+            arguments["y"] = self._checked_arrays(arguments["y"], arguments["sample_weight"])
+            return super().fit(**arguments)
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self._check(x)
-        return super().evaluate(x, *args, **kwargs)
+        """Keras's `evaluate`, which takes strings as `fit` does. Metrics such as `f1` need `return_dict=True`."""
+        self._check(x := self._renumbered(x))
+        arguments = bound_arguments(keras.Model.evaluate, x, *args, **kwargs)
+        with input_errors():
+            if strings.holds_text(self, x):
+                given = [arguments.pop(name) for name in ("y", "sample_weight", "batch_size")]
+                return super().evaluate(**arguments | {"x": strings.text_dataset(self, x, *given)})
+            return super().evaluate(**arguments | {"y": strings.named_targets(self, arguments["y"])})
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """Keras's `predict`, which also takes strings. Outputs by token are then `seq_len` long."""
+        arguments = bound_arguments(keras.Model.predict, x, *args, **kwargs)
+        if strings.holds_text(self, x):
+            arguments |= {"x": strings.for_predict(self, x, arguments["batch_size"]), "batch_size": None}
+        return super().predict(**arguments)
+
+    def _checked_arrays(self, y: Any, weights: Any) -> Any:
+        """Targets that are in memory are all checked before the first step."""
+        y = strings.named_targets(self, y)
+        self._check_targets(y, weights, is_all=True)
+        return y
+
+    def _check_batch(self, batch: Batch) -> None:
+        self._check_targets(batch[1], batch[2], inputs=batch[0])
+
+    def _check_targets(self, targets: Any, weights: Any, inputs: Any = None, is_all: bool = False) -> None:
+        """Refuses targets that the task's own loss, or Keras's sparse cross-entropy, cannot score."""
+        is_sparse = isinstance(self.loss, keras.losses.SparseCategoricalCrossentropy)
+        if not self._inherits("call", "loss_terms", "score") or (self.loss is not None and not is_sparse):
+            return
+        if isinstance(targets, tf.RaggedTensor):
+            targets, weights = targets.flat_values, None
+        if (
+            targets is not None
+            and not isinstance(targets, dict)
+            and (array := np.asarray(targets)).dtype.kind in "biuf"
+        ):
+            self._require_in_range(array, None if weights is None else np.asarray(weights), inputs, is_all)
+
+    def _require_in_range(self, targets: np.ndarray, weights: np.ndarray | None, inputs: Any, is_all: bool) -> None:
+        """`is_all` says that these are all the user's targets. Otherwise they are a batch, with `inputs`."""
+
+    def _make_step(self, batch: Batch, spec: Any, training: bool) -> Step:
+        if training:
+            self._untracked.input_specs = free_specs(self.distribute_strategy.experimental_local_results(batch)[0][0])
+        return super()._make_step(batch, spec, training)
 
     def _check(self, data: Any) -> Metadata | None:
         """The metadata of a `kzoo.data.Dataset`, after checking that it suits the task."""
         if not isinstance(data, Dataset) or data.has_other_targets:
             return None
         metadata = data.metadata
-        if metadata.task != self.kind:
-            raise InputError(f"A {type(self).__name__} trains on the batches of kzoo.data.{self.data_function}.")
+        if not self._is_kind(metadata.task):
+            source = f"kzoo.data.{self.data_function}" if self.data_function else "its make_dataset"
+            raise InputError(f"A {type(self).__name__} trains on the batches of {source}.")
         if metadata.reads != self.backbone.config.reads:
             raise InputError(f"The batches hold {metadata.reads}, and the model reads {self.backbone.config.reads}.")
         self._require_suitable(metadata)
         return metadata
+
+    def _renumbered(self, data: Any) -> Any:
+        """kzoo.data orders labels by value if they are all numbers. Models from release 0.1 have them in text order."""
+        theirs = list(data.metadata.labels or ()) if isinstance(data, Dataset) and not data.has_other_targets else []
+        ours = self.labels or []
+        if ours == theirs or ours != sorted(theirs) or theirs != in_label_order(theirs):
+            return data
+        numbers, columns = [ours.index(x) for x in theirs], [theirs.index(x) for x in ours]
+
+        def renumbered(inputs: Any, targets: Tensor, *weights: Tensor) -> tuple[Any, ...]:
+            if targets.dtype.is_floating:
+                return inputs, tf.gather(targets, columns, axis=-1), *weights
+            return inputs, tf.where(targets < 0, targets, tf.gather(numbers, tf.maximum(targets, 0))), *weights
+
+        return data.map(no_autograph(renumbered)).with_metadata(labels=tuple(ours), targets=None)
+
+    def _is_kind(self, kind: str) -> bool:
+        return any(vars(cls).get("kind") == kind for cls in type(self).__mro__)
 
     def _require_suitable(self, metadata: Metadata) -> None:
         """Refuses data that was made for this kind of task, but not for this one."""
@@ -146,12 +371,14 @@ class Task(Trainable):
     # Inference
 
     def answer(self, text: Tensor, pair: Tensor | None = None) -> dict[str, Tensor]:
-        """From strings [B] to dense results, rows first, all in the graph. One of them is `is_cut` [B]."""
-        raise NotImplementedError
+        """From strings [B] to dense tensors, batch first, all in the graph. One of them is `is_cut` [B]."""
+        inputs = self.text_inputs(text, pair)
+        were_cut = inputs.pop("is_cut")
+        return self.answer_ids(inputs) | {"is_cut": were_cut}
 
     def answer_ids(self, inputs: Any) -> dict[str, Tensor]:
-        """The same from token ids."""
-        raise NotImplementedError
+        """The same from token ids. By default, the call's `output`."""
+        return {"output": self(inputs)}
 
     def answer_arrays(self, batch: Tensor) -> dict[str, Tensor]:
         """The same from pixels, or from ragged vectors."""
@@ -159,8 +386,46 @@ class Task(Trainable):
         return self.answer_ids(inputs) | {"is_cut": is_cut}
 
     def result(self, answer: dict[str, Any]) -> dict[str, Any]:
-        """One row of `answer`, in plain Python."""
-        raise NotImplementedError
+        """One example's part of `answer`, in plain Python."""
+        return {name: _plain(np.asarray(value).tolist()) for name, value in answer.items() if name != "is_cut"}
+
+    def serving_inputs(self) -> dict[str, tuple[str, ...]]:
+        """The names of the strings that `answer` takes, for each signature of an export."""
+        one, two = ("text",), ("text", "text_pair")
+        return {"serving_default": two if self.paired else one} | ({"pair": two} if self.paired is None else {})
+
+    def example_text(self, text: str) -> str:
+        """Adapts a sample sentence, on which an export checks itself."""
+        return text
+
+    def require_servable(self) -> None:
+        """Refuses to be exported if something that serving needs is missing."""
+
+    def explained(self, ids: np.ndarray, outputs: np.ndarray, label: str | None = None) -> Explained:
+        """What `kzoo.analysis` explains for one text: a description, and a function from outputs to that number [B].
+
+        Args:
+            ids: the tokens [T] that the model read or, for an encoder-decoder, the target's.
+            outputs: the call's outputs for that text, without the batch axis.
+            label: the class to explain, if the user has named one.
+        """
+        self._refuse_label(label)
+        at = int(outputs.argmax())
+        return "its highest output", lambda x: tf.reshape(x, [tf.shape(x)[0], -1])[:, at]
+
+    def has_prediction(self, ids: np.ndarray) -> bool:
+        """Whether there is anything to explain for a text of these tokens."""
+        return True
+
+    def attention_views(self, sequence: np.ndarray) -> dict[str, np.ndarray]:
+        """Any weights [T] with which the task's own head attends to the backbone's output [T, D], by name."""
+        return {}
+
+    def _refuse_label(self, label: str | None, known: Sequence[str] = ()) -> None:
+        if label is not None and label not in known:
+            raise InputError(
+                f"The model has no class {label!r} to explain." + f" It has: {listing(known)}." * bool(known)
+            )
 
     def infer(
         self,
@@ -176,23 +441,24 @@ class Task(Trainable):
         clips takes folders, arrays or lists of images. An unreadable one gets only an `error`.
         """
         config = self.backbone.config
-        columns, faults = columns_for(config, texts, pairs)
+        columns, errors = columns_for(config, texts, pairs)
         function = self.answer if config.reads == "text" else self.answer_arrays
         answer = self._traced(len(columns), function, [spec_for(config)] * len(columns), precision)
-        return self._results(self._in_batches(answer, columns, batch_size), faults)
+        return self._results(self._in_batches(answer, columns, batch_size), errors)
 
-    def _results(self, answers: list[dict[str, Any]], faults: dict[int, str]) -> list[dict[str, Any]]:
-        return [{"error": faults[row]} if row in faults else self.result(x) for row, x in enumerate(answers)]
+    def _results(self, answers: list[dict[str, Any]], errors: dict[int, str]) -> list[dict[str, Any]]:
+        return [{"error": errors[at]} if at in errors else self.result(x) for at, x in enumerate(answers)]
 
     def _report_cut(self, cut: int, rows: int) -> None:
-        report_cut(cut, rows, self.seq_len, getattr(self, "windows", 1))
+        report_cut(cut, rows, self.seq_len, self.windows)
 
     def _in_batches(
         self, answer: Callable[..., dict[str, Tensor]], columns: list[list[Any]], batch_size: int, *extras: np.ndarray
     ) -> list[dict[str, Any]]:
-        """Each row of the answers, in order, though texts of like length share a batch. `extras` go by row too."""
+        """Each example's answer, in order, though texts of like length share a batch. `extras` go by example too."""
         if batch_size < 1:
             raise InputError(f"batch_size must be 1 or more, not {batch_size}.")
+        columns, were_longer = self._within_max_bytes(columns)
         order = np.argsort([sum(map(len, row)) for row in zip(*columns, strict=True)], kind="stable")
         results: list[Any] = [None] * len(order)
         for start in range(0, len(order), batch_size):
@@ -203,19 +469,28 @@ class Task(Trainable):
             for index, row in enumerate(rows):
                 results[row] = {name: array[index] for name, array in arrays.items()}
         # Validation asks about the same texts again and again.
-        counts = sum(int(row["is_cut"]) for row in results), len(results)
-        if counts[0] and (counts != self._answerers.reported or counts[1] == 1):
+        counts = sum(bool(x["is_cut"]) or at in were_longer for at, x in enumerate(results)), len(results)
+        if counts[0] and (counts != self._untracked.reported or counts[1] == 1):
             self._report_cut(*counts)
-            self._answerers.reported = counts
+            self._untracked.reported = counts
         return results
+
+    def _within_max_bytes(self, columns: list[list[Any]]) -> tuple[list[list[Any]], set[int]]:
+        """The texts as an export would cut them, and the examples that were longer."""
+        if self.backbone.config.reads != "text":
+            return columns, set()
+        limit = self.max_bytes
+        kept = slice(-limit, None) if self.keeps_end else slice(limit)
+        longer = {at for column in columns for at, text in enumerate(column) if len(text) > limit}
+        return [[text[kept] for text in column] for column in columns], longer
 
     def _traced(self, key: Hashable, function: Callable, specs: list[Any], precision: str) -> Callable:
         if self.tokenizer is None and self.backbone.config.vocab_size:
             raise InputError("This model has no tokenizer, so it cannot take text.")
-        functions, policy = self._answerers.functions, choose_precision(precision)[0]
+        functions, policy = self._untracked.functions, choose_precision(precision)[0]
         key = key, json.dumps(self.settings() | {"decoding": None})  # the user may have changed one since
         mode = Mode(precision=policy, skips_padding=True, seq_len=current_mode().seq_len)
-        with self._answerers.lock, mode.applied():
+        with self._untracked.lock, mode.applied():
             if (key, policy) not in functions:
                 functions[key, policy] = tf.function(function, autograph=False).get_concrete_function(*specs)
         return functions[key, policy]
@@ -223,12 +498,30 @@ class Task(Trainable):
     # Saving
 
     def settings(self) -> dict[str, Any]:
-        """The constructor's arguments, but for the backbone and the tokenizer."""
-        names = inspect.signature(type(self).__init__).parameters
-        values = {
-            name: getattr(self, name) for name in names if name not in ("self", "backbone", "tokenizer", "kwargs")
-        }
+        """The constructor's arguments, but for the backbone and the tokenizer.
+
+        If a subclass leaves out some of its base class's, their values are under "attributes".
+        """
+        arguments, others = setting_names(type(self), self._keywords)
+        try:
+            values = {name: getattr(self, name) for name in arguments}
+        except AttributeError as error:
+            raise InputError(
+                f"{type(self).__name__} must keep each argument of its constructor in an attribute of the same name, "
+                f"but has no {error.name}."
+            ) from None
+        values |= {"attributes": {name: getattr(self, name) for name in others}} if others else {}
         return json.loads(json.dumps(values, default=lambda number: number.item()))  # NumPy's, too
+
+    @classmethod
+    def from_settings(cls, backbone: Backbone, tokenizer: Tokenizer | None, **settings: Any) -> Self:
+        """Rebuilds a task from its `settings()`."""
+        attributes = settings.pop("attributes", {})
+        task = cls(backbone, tokenizer, **settings)
+        for name, value in attributes.items():
+            setattr(task, name, value)
+        task.seq_len = min(task.seq_len, backbone.config.max_length)
+        return task
 
     def describe(self) -> tuple[dict[str, Any], dict[str, bytes]]:
         """The config and the assets of this task's model folder."""
@@ -249,13 +542,65 @@ class Task(Trainable):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        return cls(**keras.saving.deserialize_keras_object(config, custom_objects))
+        return cls.from_settings(**keras.saving.deserialize_keras_object(config, custom_objects))
+
+    def summary(self, *args: Any, **kwargs: Any) -> None:
+        """Keras's `summary`, with each layer's output shape for sequences of `seq_len` tokens."""
+        print_summary(
+            self, self.backbone.input_specs(self.seq_len), {id(self.tokenizer): (None, None)}, *args, **kwargs
+        )
+
+    def export(
+        self,
+        filepath: Any,
+        format: str = "tf_saved_model",
+        verbose: bool | None = None,
+        input_signature: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        """Keras's `export`: a SavedModel whose `serve` returns what `predict` does.
+
+        It takes the kind of inputs that `fit` last took, strings included, and also the tokenizer's packed ids. For a
+        SavedModel that answers as `infer` does, within limits that suit a server, use `kzoo.export`.
+        """
+        tensors = [self._untracked.input_specs, self.backbone.input_specs()]
+        specs = [spec for spec in (self._untracked.string_specs, *tensors) if spec is not None]
+        if format == "tf_saved_model" and input_signature is None and not kwargs:
+            write_saved_model(self, filepath, specs, verbose is not False)
+        else:
+            super().export(filepath, format, verbose, input_signature or [tensors[0] or tensors[1]], **kwargs)
 
 
-class _Answerers:
-    """Traced functions, kept where Keras does not track and save them."""
+class _Untracked:
+    """What a task keeps where Keras does not track and save it."""
 
     def __init__(self) -> None:
         self.functions: dict[tuple[Hashable, str], Callable] = {}
         self.lock = threading.RLock()  # so that threads which start together trace once
         self.reported = (0, 0)  # how many texts were last said to be cut, of how many
+        self.input_specs: Any = None  # of the last training batches
+        self.string_specs: Any = None  # of the strings that those were made from
+
+
+def with_reference(source: Source, options: ReadOptions, reference: Any) -> tuple[Source, ReadOptions]:
+    """A file of targets is read as one more column."""
+    if reference is None:
+        return source, options
+    return [*split_sources(source), reference], dataclasses.replace(options, label_column=os.fspath(reference))
+
+
+def require_finite(outputs: np.ndarray) -> None:
+    if not np.isfinite(outputs).all():
+        raise FloatingPointError("The model's answers are NaN: it has diverged. Try a lower --learning_rate.")
+
+
+def _required(targets: Any) -> Any:
+    if targets is None:
+        raise InputError("A batch needs targets: it is (inputs, targets) or (inputs, targets, weights).")
+    return targets
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(part) for part in value]
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -5,6 +5,7 @@ from kzoo.training.checkpoint import Checkpoint
 from kzoo.training.optimizers import AdamW, BertAdam, Lamb, Muon, RAdam
 from kzoo.training.schedules import Schedule
 from kzoo.training.strategies import make_strategy
+from kzoo.training.terms import class_terms, weighted_term
 from kzoo.training.trainable import Trainable
 
 __all__ = [
@@ -17,5 +18,7 @@ __all__ = [
     "RAdam",
     "Schedule",
     "Trainable",
+    "class_terms",
     "make_strategy",
+    "weighted_term",
 ]

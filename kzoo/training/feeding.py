@@ -1,7 +1,9 @@
 """Turns what `fit` was given into batches that start at the run's step, and are the same on every worker."""
 
+import inspect
 import itertools
 import types
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -22,34 +24,50 @@ def as_dataset(arguments: Arguments, seed: int) -> Arguments:
     if not all(isinstance(leaf, np.ndarray | tf.Tensor) and len(leaf.shape) for leaf in leaves):
         return arguments
     if arguments["y"] is not None and any(np.asarray(y[:1]).dtype.kind in "OSU" for y in keras.tree.flatten(batch[1])):
-        raise InputError("Targets must be numbers. Give each label's place in the model's labels.")
+        raise InputError("Targets must be numbers. Give each label's index in the model's labels.")
     if len(sizes := sorted({len(leaf) for leaf in leaves})) > 1:
-        raise InputError(f"The inputs, targets and weights must have as many rows as each other, not {sizes}.")
+        raise InputError(f"The inputs, targets and weights must have as many examples as each other, not {sizes}.")
     rows, changes = sizes[0], {"y": None, "sample_weight": None, "validation_split": 0.0}
     if arguments["validation_split"] and arguments["validation_data"] is None:
         rows = int(rows * (1 - arguments["validation_split"]))
         changes["validation_data"] = keras.tree.map_structure(lambda leaf: leaf[rows:], batch)
-    if not rows:
-        raise InputError("There are no rows to train on.")
-    tensors = keras.tree.lists_to_tuples(keras.tree.map_structure(_as_tensor, batch))
-    batch_size = arguments["batch_size"] or 32
-    steps = -(-rows // batch_size)
+    tensors = keras.tree.lists_to_tuples(keras.tree.map_structure(lambda leaf: _as_tensor(leaf[:rows]), batch))
+    return (
+        arguments | changes | {"x": array_batches(tensors, arguments["batch_size"] or 32, arguments["shuffle"], seed)}
+    )
 
-    def epoch_rows(epoch: tf.Tensor) -> tf.data.Dataset:
-        order = tf.range(rows)
-        if arguments["shuffle"]:
-            order = tf.argsort(tf.random.stateless_uniform([rows], tf.stack([seed, epoch]), dtype=tf.float64))
-        return tf.data.Dataset.from_tensor_slices(order).batch(batch_size, drop_remainder=rows % batch_size == 0)
+
+def array_batches(tensors: Any, batch_size: int, shuffle: bool, seed: int) -> SeekableDataset:
+    """Endless batches of a nest of tensors. Their order depends on the seed and the epoch alone."""
+    if not (examples := keras.tree.flatten(tensors)[0].shape[0]):
+        raise InputError("There are no examples.")
+    steps = -(-examples // batch_size)
+
+    def epoch_indices(epoch: tf.Tensor) -> tf.data.Dataset:
+        order = tf.range(examples)
+        if shuffle:
+            order = tf.argsort(tf.random.stateless_uniform([examples], tf.stack([seed, epoch]), dtype=tf.float64))
+        return tf.data.Dataset.from_tensor_slices(order).batch(batch_size, drop_remainder=examples % batch_size == 0)
 
     @tf.autograph.experimental.do_not_convert
     def from_step(step: int) -> tf.data.Dataset:
-        indices = tf.data.Dataset.range(step // steps, 2**62).flat_map(epoch_rows).skip(step % steps)
-        batches = indices.map(lambda index: keras.tree.map_structure(lambda t: tf.gather(t, index), tensors))
-        options = tf.data.Options()
-        options.autotune.enabled = False  # its thread can hold up the end of an iterator for a minute
-        return batches.prefetch(2).with_options(options)
+        indices = tf.data.Dataset.range(step // steps, 2**62).flat_map(epoch_indices).skip(step % steps)
+        return prefetched(indices.map(lambda index: keras.tree.map_structure(lambda t: tf.gather(t, index), tensors)))
 
-    return arguments | changes | {"x": SeekableDataset(from_step(0), from_step=from_step, steps_per_epoch=steps)}
+    return SeekableDataset(from_step(0), from_step=from_step, steps_per_epoch=steps)
+
+
+def prefetched(batches: tf.data.Dataset) -> tf.data.Dataset:
+    options = tf.data.Options()
+    options.autotune.enabled = False  # its thread can hold up the end of an iterator for a minute
+    return batches.prefetch(2).with_options(options)
+
+
+def bound_arguments(method: Callable, *args: Any, **kwargs: Any) -> Arguments:
+    """All the arguments of a method of `keras.Model`, by name."""
+    bound = inspect.signature(method).bind(None, *args, **kwargs)
+    bound.apply_defaults()
+    return {name: x for name, x in bound.arguments.items() if name not in ("self", "kwargs")} | bound.kwargs
 
 
 def _as_arrays(value: Any) -> Any:

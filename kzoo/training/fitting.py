@@ -1,7 +1,6 @@
 """What `Trainable.fit` does before Keras's: restore a checkpoint, size the schedule and seek the data."""
 
 import contextlib
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,13 +9,13 @@ import keras
 from kzoo.training import feeding
 from kzoo.training.checkpoint import Checkpoint
 
+_HIGHER_IS_BETTER = ("accuracy", "f1", "pearson", "precision", "recall", "exact_match")
+
 
 @contextlib.contextmanager
 def fitting(model: Any, *args: Any, **kwargs: Any) -> Iterator[feeding.Arguments]:
     """Sets `model.run`, and yields the arguments for Keras's `fit`."""
-    bound = inspect.signature(keras.Model.fit).bind(model, *args, **kwargs)
-    bound.apply_defaults()
-    arguments = feeding.as_dataset({k: v for k, v in bound.arguments.items() if k != "self"}, model.seed)
+    arguments = feeding.as_dataset(feeding.bound_arguments(keras.Model.fit, *args, **kwargs), model.seed)
     arguments["validation_data"] = model._for_scoring(arguments["validation_data"])
     feeding.require_an_end(arguments["validation_data"], arguments["validation_steps"])
     callbacks = _ordered(arguments["callbacks"])
@@ -45,9 +44,10 @@ def _ordered(given: Any) -> list[keras.callbacks.Callback]:
     """A `Checkpoint` goes last, to save what the others did."""
     callbacks = keras.tree.flatten(given.callbacks if isinstance(given, keras.callbacks.CallbackList) else given or [])
     for callback in callbacks:
-        # Keras looks for a monitor's direction among its own metrics, and a task's accuracy is not one of them.
-        if getattr(callback, "mode", None) == "auto" and getattr(callback, "monitor", "").endswith("accuracy"):
-            callback.mode = "max"
+        # Keras looks for a monitor's direction among its own metrics, and a task's are not among them.
+        settings = vars(callback)
+        if settings.get("mode") == "auto" and settings.get("monitor", "").endswith((*_HIGHER_IS_BETTER, "mse", "mae")):
+            callback.mode = "max" if settings["monitor"].endswith(_HIGHER_IS_BETTER) else "min"
     return sorted(callbacks, key=lambda callback: isinstance(callback, Checkpoint))
 
 

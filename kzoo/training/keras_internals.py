@@ -1,7 +1,7 @@
 """The only uses of Keras that its public interface has no way for. `test_keras_internals.py` watches each."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import keras
@@ -13,6 +13,19 @@ class NoSymbolicBuild:
 
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         pass
+
+
+class ListsMeansOnly:
+    """Keras returns every entry of the logs from `evaluate`, as a list. Programs unpack that list, so the metrics that
+    come from `metric_sums` are left to `return_dict=True`."""
+
+    def _unlisted_metrics(self) -> Collection[str]:
+        raise NotImplementedError
+
+    def _flatten_metrics_in_order(self, logs: dict[str, Any]) -> Any:
+        unlisted = self._unlisted_metrics()
+        listed = {name: value for name, value in logs.items() if name not in unlisted}
+        return super()._flatten_metrics_in_order(listed)  # type: ignore[misc]
 
 
 _DISTRIBUTED_METHODS = ("_backend_update_step", "_apply_weight_decay", "_backend_increment_gradient_accumulators")

@@ -1,5 +1,7 @@
-"""The loss given to `compile`, as a (sum, count) term. Keras returns a mean, so this undoes its division."""
+"""The Keras loss that is given to `compile`."""
 
+import inspect
+import logging
 import math
 from typing import Any
 
@@ -10,9 +12,19 @@ from kzoo.errors import InputError
 from kzoo.training.keras_internals import keras_mask
 from kzoo.training.terms import Tensor
 
+log = logging.getLogger("kzoo")
+
+_FOR_PROBABILITIES = {
+    "binary_crossentropy": keras.losses.BinaryCrossentropy,
+    "binary_focal_crossentropy": keras.losses.BinaryFocalCrossentropy,
+    "categorical_crossentropy": keras.losses.CategoricalCrossentropy,
+    "categorical_focal_crossentropy": keras.losses.CategoricalFocalCrossentropy,
+    "sparse_categorical_crossentropy": keras.losses.SparseCategoricalCrossentropy,
+}
+
 
 def compiled_loss_term(model: keras.Model, batch: Any, predictions: Any, training: bool) -> tuple[Tensor, Tensor]:
-    """What layers add to the loss is included."""
+    """The loss as a (sum, count) term, with what layers add. Keras returns a mean, so this undoes its division."""
     x, y, weights = batch
     replicas = tf.distribute.get_strategy().num_replicas_in_sync
     total = tf.cast(model.compute_loss(x, y, predictions, weights, training=training), "float32")
@@ -47,3 +59,35 @@ def _counted(loss: Any, y: Tensor, output: Tensor, weights: Tensor | None) -> li
         factors.append(keras_mask(loss.call(tf.cast(y, "float32"), tf.cast(output, "float32"))))
         factors.append(weights if loss.reduction == "mean_with_sample_weight" else None)
     return [factor for factor in factors if factor is not None]
+
+
+def taking_logits(loss: Any) -> Any:
+    """`loss`, but that a cross-entropy which expects probabilities is given `from_logits=True`."""
+    if isinstance(loss, list | tuple | dict):
+        return keras.tree.map_structure(taking_logits, loss)
+    instance = _FOR_PROBABILITIES[name]() if (name := _function_name(loss)) in _FOR_PROBABILITIES else loss
+    instance = keras.losses.get(instance) if isinstance(instance, str) else instance
+    if type(instance) not in _FOR_PROBABILITIES.values() or instance.get_config()["from_logits"]:
+        return loss
+    log.warning("The model returns logits, so the loss %s is used with from_logits=True.", instance.name)
+    return type(instance).from_config(instance.get_config() | {"from_logits": True})
+
+
+def _function_name(loss: Any) -> str | None:
+    function = keras.losses.get(loss) if isinstance(loss, str) else loss
+    return function.__name__ if inspect.isfunction(function) and function.__module__.startswith("keras.") else None
+
+
+def warn_of_probabilities(loss: Any, metrics: Any) -> None:
+    """Names the other losses and metrics of Keras that would take logits for probabilities."""
+    for thing in keras.tree.flatten([loss, metrics]):
+        config = thing.get_config() if isinstance(thing, keras.metrics.Metric) else {}
+        thresholds = [config[name] for name in ("threshold", "thresholds") if name in config]
+        has_half = thresholds in ([0.5], [[0.5]]) or (thresholds == [None] and config.get("top_k", 0) is None)
+        is_loss = isinstance(thing, keras.losses.KLDivergence) or thing in ("kl_divergence", "kld")
+        if is_loss or config.get("from_logits") is False or has_half:
+            log.warning(
+                "%s expects probabilities, and the model returns logits. Give it from_logits=True or a threshold of 0, "
+                "or wrap it to apply a softmax or a sigmoid first.",
+                thing if isinstance(thing, str) else type(thing).__name__,
+            )

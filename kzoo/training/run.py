@@ -8,6 +8,8 @@ import numpy as np
 from kzoo.training.schedules import Schedule
 from kzoo.training.terms import Terms
 
+SUMS = "metric_sums"  # the name of a term that holds `Trainable.metric_sums`, and is no mean
+
 
 @dataclasses.dataclass(eq=False)
 class Run:
@@ -39,8 +41,10 @@ class Run:
         return max(0, min(most, self.steps_per_epoch - self.step_in_epoch, self.end - self.step))
 
     def record(self, terms: Terms, training: bool) -> None:
-        values = {name: np.array([float(total), float(count)]) for name, (total, count) in terms.items()}
-        add_terms(self.totals, values)
+        values = {
+            name: np.array([float(total), float(count)]) for name, (total, count) in terms.items() if name != SUMS
+        }
+        add_terms(self.totals, values | ({SUMS: np.asarray(terms[SUMS][0], np.float64)} if SUMS in terms else {}))
         if training:
             self.latest = values
             self.step += 1
@@ -52,4 +56,5 @@ def add_terms(totals: dict[str, np.ndarray], values: dict[str, np.ndarray]) -> N
 
 
 def means(totals: dict[str, np.ndarray]) -> dict[str, float]:
-    return {name: float(total / count) if count else 0.0 for name, (total, count) in totals.items()}
+    terms = {name: term for name, term in totals.items() if name != SUMS}
+    return {name: float(total / count) if count else 0.0 for name, (total, count) in terms.items()}

@@ -1,5 +1,6 @@
 """Losses and metrics as (sum, count) terms, which add up exactly however a batch is divided."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -14,11 +15,12 @@ _TIE_PENALTY = 1e-30  # a normal float32, yet far below the rounding of any loss
 
 def weighted_term(values: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The term of a weighted mean. Weights may lack trailing axes: one for each example will do."""
-    weights = _broadcast(weights, values)
+    weights = broadcast_weights(weights, values)
     return tf.reduce_sum(tf.cast(values, "float32") * weights), tf.reduce_sum(weights)
 
 
-def _broadcast(weights: Tensor | None, values: Tensor) -> Tensor:
+def broadcast_weights(weights: Tensor | None, values: Tensor) -> Tensor:
+    """Float32 weights of the shape of `values`."""
     weights = tf.cast(1.0 if weights is None else weights, "float32")
     if weights.shape.rank > values.shape.rank:
         weights = tf.squeeze(weights, -1)
@@ -36,6 +38,16 @@ def class_terms(targets: Tensor, logits: Tensor, weights: Tensor | None = None) 
     return smoothed_class_terms(targets, logits, weights, 0.0)[:2]
 
 
+def vocabulary_terms(
+    targets: Tensor, hidden: Tensor, output_layer: Callable[[Tensor], Tensor], weights: Tensor | None, smoothing: float
+) -> tuple[Any, Any, Any]:
+    """`smoothed_class_terms` for hidden states [..., D], which `output_layer` turns into logits over the vocabulary.
+
+    The logits are a step's largest tensor, and this is the one place that decides how many of them exist at once.
+    """
+    return smoothed_class_terms(targets, output_layer(hidden), weights, smoothing)
+
+
 def smoothed_class_terms(
     targets: Tensor, logits: Tensor, weights: Tensor | None, smoothing: float
 ) -> tuple[Any, Any, Any]:
@@ -45,7 +57,7 @@ def smoothed_class_terms(
         raise InputError(f"Targets of shape {targets.shape} do not fit logits of shape {logits.shape}.")
     targets = tf.reshape(tf.cast(targets, "int32"), shape)
     targets.set_shape(logits.shape[:-1])
-    weights = _broadcast(weights, targets) * tf.cast(targets >= 0, "float32")
+    weights = broadcast_weights(weights, targets) * tf.cast(targets >= 0, "float32")
     flat = tf.reshape(logits, (-1, classes))
     shifted = flat - tf.stop_gradient(tf.reduce_max(flat, axis=-1, keepdims=True))
     # A comparison, not a gather or an argmax: XLA fuses it and its gradient into passes that it makes anyway.

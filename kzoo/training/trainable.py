@@ -2,10 +2,11 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, Self
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from kzoo.errors import InputError
@@ -13,11 +14,11 @@ from kzoo.mode import Mode, follow_mode
 from kzoo.training.carrying import CARRIED, rows_in_order
 from kzoo.training.feeding import for_scoring, require_an_end
 from kzoo.training.fitting import fitting
-from kzoo.training.keras_internals import NoSymbolicBuild
+from kzoo.training.keras_internals import ListsMeansOnly, NoSymbolicBuild
 from kzoo.training.keras_losses import compiled_loss_term
 from kzoo.training.optimizers import OPTIMIZERS, make_optimizer
 from kzoo.training.precision import choose_precision, is_pinned, set_precision
-from kzoo.training.run import Run, means
+from kzoo.training.run import SUMS, Run, means
 from kzoo.training.schedules import Schedule
 from kzoo.training.step import Batch, Step, StepOptions
 from kzoo.training.terms import Terms
@@ -27,7 +28,7 @@ log = logging.getLogger("kzoo")
 
 
 @keras.saving.register_keras_serializable(package="kzoo")
-class Trainable(NoSymbolicBuild, keras.Model):
+class Trainable(NoSymbolicBuild, ListsMeansOnly, keras.Model):
     """A `keras.Model` whose `fit` trains the same weights however a batch is divided over devices.
 
     Make one from `(inputs, outputs)` like a functional model, or subclass it. A subclass can bring its own loss
@@ -36,10 +37,11 @@ class Trainable(NoSymbolicBuild, keras.Model):
 
     train_function: Callable | None
     test_function: Callable | None
+    _is_functional = False  # whether it was made from `(inputs, outputs)`
 
     @property
     def carried_size(self) -> int:
-        """The width of the state that a row hands on to the next batch: see `kzoo.training.carrying`."""
+        """The size of the state that a sequence hands on to the next batch: see `kzoo.training.carrying`."""
         return 0
 
     def __init__(self, inputs: Any = None, outputs: Any = None, **kwargs: Any) -> None:
@@ -51,7 +53,7 @@ class Trainable(NoSymbolicBuild, keras.Model):
             self._adopt(keras.Model(inputs, outputs))
 
     def _adopt(self, network: keras.Model) -> None:
-        self.network = network
+        self.network, self._is_functional = network, True
         self.inputs, self.outputs, self.output_names = network.inputs, network.outputs, network.output_names
         network.autocast, self.built = False, True
 
@@ -66,6 +68,14 @@ class Trainable(NoSymbolicBuild, keras.Model):
         """
         predictions = self(batch[0], training=training)
         return predictions, {"loss": compiled_loss_term(self, batch, predictions, training)}, {}
+
+    def metric_sums(self, batch: Batch, predictions: Any) -> Any:
+        """A float32 tensor of counts for metrics that are not means, such as F1; or None. Batches are summed."""
+        return None
+
+    def metrics_from_sums(self, sums: np.ndarray) -> dict[str, float]:
+        """The entries that the logs get from the total of `metric_sums`."""
+        return {}
 
     def default_optimizer(self, name: str | None = None) -> keras.optimizers.Optimizer:
         """The optimizer of that name, or the best one, with the settings tuned for this model."""
@@ -125,7 +135,9 @@ class Trainable(NoSymbolicBuild, keras.Model):
                 None if schedule == "auto" else Schedule(schedule) if isinstance(schedule, str) else schedule
             )
             if self.schedule and not isinstance(optimizer.learning_rate, keras.Variable):
-                raise InputError("The optimizer has a schedule of its own. Give it a plain rate, or schedule=None.")
+                raise InputError(
+                    "The optimizer has a schedule of its own. Give it a fixed learning rate, or schedule=None."
+                )
             super().compile(optimizer, loss, *args, jit_compile=False, **kwargs)
         self.accumulate, self.recompute, self.seed, self._xla = accumulate, recompute, seed, jit_compile
         self.run = Run()
@@ -142,7 +154,7 @@ class Trainable(NoSymbolicBuild, keras.Model):
         layers = list(named_layers(self).values())
         mixed = {id(layer) for layer in (self, *kzoo_layers(self, but=Trainable))}
         if not self.precision_is_auto:
-            outputs = getattr(self, "output_names", ())
+            outputs = self.network.output_names if self._is_functional else ()
             mixed |= {id(x) for x in layers if x.name not in outputs and not is_pinned(x)}
         return [layer for layer in layers if id(layer) in mixed]
 
@@ -196,7 +208,12 @@ class Trainable(NoSymbolicBuild, keras.Model):
 
         return execute
 
+    def _check_batch(self, batch: Batch) -> None:
+        """Sees each replica's part of a batch before the step, which cannot raise once it is compiled."""
+
     def _take_step(self, step: Step, batch: Batch, training: bool) -> Terms:
+        for part in self.distribute_strategy.experimental_local_results(batch):
+            self._check_batch(part)
         mode = "train" if training else "test"
         carried = self._carried_into(batch, mode)
         if training:
@@ -229,7 +246,7 @@ class Trainable(NoSymbolicBuild, keras.Model):
         return Step(self, self._score_as_compiled, options)
 
     def _build_for(self, batch: Batch) -> None:
-        """Creates the variables of an unbuilt model, and of Keras's losses and metrics, from one row."""
+        """Creates the variables of an unbuilt model, and of Keras's losses and metrics, from one example."""
         if self.built and self.loss is None and not self.has_keras_metrics:
             return
         x, y, weights = tf.nest.map_structure(lambda t: t if t is None else tf.convert_to_tensor(t)[:1], batch)
@@ -246,11 +263,9 @@ class Trainable(NoSymbolicBuild, keras.Model):
         # Another model that shares these layers may have been compiled since, so their own precision will not do.
         with Mode(precision=self.precision, recompute=self.recompute).applied():
             predictions, losses, metrics = self.score(batch, training)
-        return (
-            predictions,
-            losses,
-            {name: x for name, x in metrics.items() if name == CARRIED or not self.has_keras_metrics},
-        )
+        metrics = {name: x for name, x in metrics.items() if name == CARRIED or not self.has_keras_metrics}
+        sums = self.metric_sums(batch, predictions)
+        return predictions, losses, metrics | ({} if sums is None else {SUMS: (sums, tf.zeros(()))})
 
     @property
     def has_keras_metrics(self) -> bool:
@@ -262,14 +277,24 @@ class Trainable(NoSymbolicBuild, keras.Model):
             super().reset_metrics()
 
     def get_metrics_result(self) -> dict[str, Any]:
+        listed = self._listed_metrics()
+        return listed | {name: value for name, value in self._summed_metrics().items() if name not in listed}
+
+    def _listed_metrics(self) -> dict[str, Any]:
         return (super().get_metrics_result() if self.has_keras_metrics else {}) | means(self.run.totals)
+
+    def _summed_metrics(self) -> dict[str, float]:
+        return self.metrics_from_sums(self.run.totals[SUMS]) if SUMS in self.run.totals else {}
+
+    def _unlisted_metrics(self) -> Collection[str]:
+        return self._summed_metrics().keys() - self._listed_metrics().keys()
 
     def describe(self) -> tuple[dict[str, Any], dict[str, bytes]]:
         """The config and the assets that a checkpoint holds beside the weights."""
         return {}, {}
 
     def get_config(self) -> dict[str, Any]:
-        if not hasattr(self, "network"):
+        if not self._is_functional:
             return super().get_config()
         return {"name": self.name, "network": keras.saving.serialize_keras_object(self.network)}
 

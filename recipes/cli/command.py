@@ -62,6 +62,7 @@ def run(job: str, options: Options) -> int:
         return INTERRUPTED
     try:
         with console.logging_to_stderr():
+            _import_users_modules(vars(options).get("imports"))
             importlib.import_module(f"recipes.jobs.{job}").run(options)
         return 0
     except kzoo.InputError as error:
@@ -84,6 +85,16 @@ def run(job: str, options: Options) -> int:
         cause = error.message.strip().splitlines()[-1][:200]
         console.fail(f"Lost contact with another worker ({cause}). Start them all again to resume.")
         os._exit(FAILURE)  # an orderly exit would wait for that worker too
+
+
+def _import_users_modules(names: str | None) -> None:
+    from kzoo import InputError
+
+    for name in filter(None, (name.strip().removesuffix(".py") for name in (names or "").split(","))):
+        try:
+            importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            raise InputError(f"--imports={name}: {error}. Run from its folder, or add that to PYTHONPATH.") from None
 
 
 @contextlib.contextmanager

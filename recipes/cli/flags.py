@@ -60,11 +60,18 @@ def model(help: str) -> Flag:
     return text("model", f"{help}: a model folder, or a name on huggingface.co, with @revision if you like.")
 
 
+def imports() -> Flag:
+    return text(
+        "imports", "Modules to import first, with commas between, which register a task or a model of your own."
+    )
+
+
 def model_settings() -> list[Flag]:
     """Those that `predict`, `evaluate` and `export` may change."""
     return [
         whole("seq_len", "The most tokens that the model reads at once. By default, the model's.", least=5),
         switch("can_abstain", "Let a SQuAD 2.0 model answer that a context holds no answer."),
+        imports(),
         source_prefix(),
         whole("windows", "Read a long text in up to this many windows. By default, the model's."),
         turns(),
@@ -192,6 +199,7 @@ def training(batches: str = "Default: 32 examples.") -> list[Flag]:
         text("output_dir", "The run's folder, which becomes the model. By default, one in runs/."),
         switch("overwrite", "Start afresh. Only the files that an earlier run wrote in --output_dir are removed."),
         repeated("set", "key=value, for any field of the model's config. Repeat it for several."),
+        imports(),
         whole("steps", "Train for this many steps. Give one of --steps, --epochs and --minutes."),
         number("epochs", "Train for this many passes over the data."),
         number("minutes", "Train for about this long."),

@@ -19,11 +19,11 @@ def run(options: Options) -> None:
     model = setup.load_for_text(options)
     if options.table or options.answers or isinstance(model, Embedder):
         answer, turns = _retrieving(model, options), []
-    elif hasattr(model, "generate"):
+    elif model.generates:
         conversation = Conversation(model, precision=options.precision, **setup.decoding_options(options, model))
         answer, turns = lambda text: console.one_line(conversation.reply(text)), conversation.turns
     else:
-        raise InputError(f"A {type(model).__name__} cannot chat. Give a model that writes, or an embedder and --table.")
+        raise InputError(f"A {type(model).__name__} cannot chat. Give a generative model, or an embedder and --table.")
     for text in _lines(ReadOptions() if options.table else setup.read_options(options)):
         if text == _RESET:
             turns.clear()

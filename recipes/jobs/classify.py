@@ -17,7 +17,6 @@ from recipes.jobs.classifier_report import report, warn_of_one_label
 from recipes.jobs.heads import Head, head_for
 from recipes.jobs.labelled import Labelled, columns_of, keep_label_order, read_labelled
 from recipes.jobs.pictures import own_sizes, size_of, take_preset_for_images
-from recipes.jobs.scoring import score_rows
 from recipes.runs import files, folder, setup, training
 from recipes.runs.budget import Budget
 from recipes.runs.memory import require_room
@@ -141,7 +140,7 @@ class _Job:
         steps = min(steps, max(epoch, _ENOUGH_STEPS)) if self._origin.stored else steps
         budget = Budget(options, epoch, max(steps, _LEAST_STEPS), 2 * len(self._valid) / self._rows)
         validation = Validation(
-            lambda _: score_rows(model, self._valid),
+            lambda _: model.score_data(self._valid),
             budget,
             # After each epoch, but at least 6 times in a run and, for tiny sets, no more than 20.
             lambda steps: options.valid_every or max(min(epoch, math.ceil(steps / 6)), min(steps // 20, 20)),
@@ -151,7 +150,7 @@ class _Job:
         )
         checkpoint = training.fit(model, data, options, path, budget, validation)
         step = checkpoint.best_step if checkpoint.restore_best() else model.run.step
-        return {"seed": seed, "step": step, **score_rows(model, self._valid)}
+        return {"seed": seed, "step": step, **model.score_data(self._valid)}
 
 
 def _spread(runs: list[dict[str, Any]], names: tuple[str, ...]) -> dict[str, Any]:

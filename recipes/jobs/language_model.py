@@ -13,7 +13,6 @@ from kzoo.tasks import CausalLM
 from kzoo.training.cluster import is_chief
 from recipes.cli.command import Options
 from recipes.jobs import raw_text
-from recipes.jobs.scoring import score_tokens
 from recipes.runs import folder, training
 from recipes.runs.origin import generators
 
@@ -45,7 +44,7 @@ def run(options: Options) -> None:
     def score(batches: tf.data.Dataset) -> dict[str, Any]:
         if not model.run.is_over and is_chief(text.strategy):
             log.info("Step %s, sample:\n%s", f"{model.run.step:,}", sample())
-        return score_tokens(model, batches, bytes_per_token)
+        return model.score_batches(batches)
 
     with folder.claim(options, text.settings(options), text.strategy, text.tokenizer) as path:
         training.compile_task(model, options, options.seed)
@@ -54,7 +53,7 @@ def run(options: Options) -> None:
         training.fit(
             model, data, options, path, budget, validation, baseline=baseline, ends_on_all=lambda: model.run.is_over
         )
-        scores = validation.last or score_tokens(model, held_out, bytes_per_token)
+        scores = validation.last or model.score_batches(held_out)
         results = {"step": model.run.step, **scores, "unigram_loss": baseline}
         report = (
             f"Held-out loss: {scores['loss']:.3f} (unigram baseline: {baseline:.3f}), perplexity "

@@ -18,8 +18,8 @@ _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 def run(options: Options) -> None:
     setup.require(options, "model")
     model = setup.load_for_text(options, "images", "clips")
-    generates, decoding = hasattr(model, "generate"), setup.decoding_options(options, model)
-    settle(getattr(model, "decoding", {}), decoding)  # so that an error shows before anything is typed
+    generates, decoding = model.generates, setup.decoding_options(options, model)
+    settle(model.decoding if model.generates else {}, decoding)  # so that an error shows before anything is typed
     setup.at_most_one(options, "source_column", "text_column")
     options.text_column = options.text_column or options.source_column
     keep = [name.strip() for name in options.keep_columns.split(",")] if options.keep_columns else []

@@ -14,7 +14,6 @@ from kzoo.tasks import MaskedLM
 from kzoo.training.cluster import is_chief
 from recipes.cli.command import Options
 from recipes.jobs import raw_text
-from recipes.jobs.scoring import score_tokens
 from recipes.runs import folder, training
 from recipes.runs.origin import encoders
 
@@ -42,17 +41,17 @@ def run(options: Options) -> None:
         training.compile_task(model, options, options.seed)
         counts = data.metadata.token_counts, held_out.metadata.token_counts
         baseline = raw_text.unigram_loss(*counts, tokenizer.special_ids)
-        budget, validation = raw_text.plan(options, data, held_out, lambda batches: score_tokens(model, batches))
+        budget, validation = raw_text.plan(options, data, held_out, lambda batches: model.score_batches(batches))
         rate, before = options.mask_rate or TRAINING_MASK_RATE, {}
         caption = f"Training masks {rate:.0%} of the tokens and validation {VALIDATION_MASK_RATE:.0%}. More are harder."
         caption *= rate != VALIDATION_MASK_RATE
         caption += " Only training has dropout, which raises its loss." * bool(origin.config.dropout)
         if options.model:
             log.info("Scoring the model as it is, on the held-out text")
-            before["starting_loss"] = score_tokens(model, held_out)["loss"]
+            before["starting_loss"] = model.score_batches(held_out)["loss"]
         picture = {"baseline": baseline, "caption": caption.strip(), "ends_on_all": lambda: model.run.is_over}
         training.fit(model, data, options, path, budget, validation, **picture)
-        scores = validation.last or score_tokens(model, held_out)
+        scores = validation.last or model.score_batches(held_out)
         results = {"step": model.run.step, **scores, **before, "unigram_loss": baseline}
         training.publish(model, options, path, results, _report(results, model, held_out))
     if is_chief(text.strategy):

@@ -10,11 +10,11 @@ from kzoo.tasks import Seq2Seq
 from kzoo.training import Averaging, Checkpoint
 from kzoo.training.cluster import is_chief
 from kzoo.training.scores import rank
+from kzoo.training.text_scores import score_translations, sources_and_references
 from recipes.cli import console
 from recipes.cli.command import Options
 from recipes.jobs.parallel_text import BATCH_TOKENS, translation_material
 from recipes.jobs.pictures import captioning_material, own_sizes, take_preset_for_images
-from recipes.jobs.scoring import pair_batches, score_tokens, score_translations, sources_and_references
 from recipes.runs import folder, setup, training
 from recipes.runs.budget import Budget
 from recipes.runs.memory import require_room
@@ -114,7 +114,7 @@ def _score(model: Any, pairs: list[Pair], options: Options, **decoding: Any) -> 
     sources, references = sources_and_references(pairs)
     translations = model.generate(sources, **decoding)
     rows = 32 * model.distribute_strategy.num_replicas_in_sync
-    scores = score_tokens(model, pair_batches(model, pairs, rows, bool(options.tpu)))
+    scores = model.score_batches(model.scoring_batches(pairs, rows, bool(options.tpu)))
     examples = [
         "  source:    {}\n  model:     {}\n  reference: {}".format(*map(_one_line, texts))
         for texts in zip(sources[:3], translations, (own[0] for own in references), strict=False)

@@ -7,19 +7,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-import kzoo
 from kzoo import InputError
 from kzoo.data import Metadata
 from kzoo.data.batching import by_length
 from kzoo.data.windows import classifier_inputs
-from kzoo.io import Corpus, read_inputs
-from kzoo.io.sources import split_sources
+from kzoo.io import Corpus, ParallelText, read_inputs
+from kzoo.mode import Mode
 from kzoo.tasks.task import DEFAULT_SEQ_LEN
+from kzoo.training.text_scores import sources_and_references
 from recipes.cli.command import Options
 from recipes.jobs.labelled import columns_of
-from recipes.jobs.parallel_text import open_parallel
-from recipes.jobs.rows import read_rows
-from recipes.jobs.scoring import pair_batches, score_rows, score_tokens, score_translations, sources_and_references
 from recipes.runs import setup
 
 _ROWS, _TIMED_ROWS = 32, 128
@@ -35,77 +32,64 @@ class Trial:
 
 
 def trial_for(model: Any, options: Options) -> Trial:
-    if model.kind == "seq2seq":
-        return _on_pairs(model, options)
-    if options.train_source or options.valid_source:
+    if not model.scores_generated_text and (options.train_source or options.valid_source):
         raise InputError(f"--train_source and --valid_source are for a translator, not a {type(model).__name__}.")
-    setup.require(options, "train", "valid")
-    make = {"masked_lm": _on_raw_text, "causal_lm": _on_raw_text, "embedder": _on_own_vectors}.get(model.kind, _on_rows)
-    return make(model, options)
-
-
-def _on_rows(model: Any, options: Options) -> Trial:
-    train, valid = (
-        read_rows(model, split_sources(x), setup.read_options(options)) for x in (options.train, options.valid)
-    )
-    settings = {name: getattr(model, name) for name in ("seq_len", "windows", "labels") if hasattr(model, name)}
-    batches = getattr(kzoo.data, model.data_function)(
-        train, model.tokenizer, batch_size=options.batch_size or _ROWS, seed=options.seed, **settings
-    )
-    metric = {"label": "accuracy", "number": "pearson"}.get(getattr(model, "target", ""), "f1")
+    if model.pruned_without_labels:
+        setup.require(options, "train", "valid")
+        return _on_own_vectors(model, options)
+    train = _read(model, options, "train", options.train, options.train_source, options.train_target)
+    valid = _read(model, options, "valid", options.valid, options.valid_source, options.valid_target)
+    settings = {"batch_size": options.batch_size, "cache_dir": options.cache_dir}
+    if isinstance(train, Corpus):
+        return _on_raw_text(model, train, valid, options, settings)
+    batches = model.make_dataset(train, seed=options.seed, **settings)
+    if isinstance(train, ParallelText):
+        pairs = list(valid)
+        sources = sources_and_references(pairs)[0][:_TIMED_ROWS]
+        return Trial(
+            batches,
+            model.main_metric,
+            lambda model: _without_xla(model).score_data(pairs, seed=0),
+            lambda model: model.generate(sources, seed=0),
+            setup.digest([[train.fingerprint()], pairs]),
+        )
     sample = valid.take(range(min(len(valid), _TIMED_ROWS)))
     return Trial(
         batches,
-        metric,
-        lambda model: score_rows(model, valid),
-        lambda model: model.infer(sample.texts, getattr(sample, "pairs", None)),
+        model.main_metric,
+        lambda model: model.score_data(valid),
+        lambda model: model.infer(sample.texts, sample.pairs),
         setup.digest([columns_of(train), columns_of(valid)]),
     )
 
 
-def _on_pairs(model: Any, options: Options) -> Trial:
-    options.turns = model.turns
-    train, valid = open_parallel(options, "train"), open_parallel(options, "valid")
-    if not (train and valid):
-        raise InputError("Give --train and --valid, or their _source and _target flags. See --help.")
-    pairs, tokenizer, prefix = list(valid[0]), model.tokenizer, model.source_prefix
-    sources, references = sources_and_references(pairs)
-    settings = {name: getattr(options, name) for name in ("batch_size", "seed", "cache_dir")}
-    batches = kzoo.data.translation(train, tokenizer, seq_len=model.seq_len, source_prefix=prefix, **settings)
-    scored = pair_batches(model, pairs, _ROWS)
+def _read(model: Any, options: Options, part: str, table: str | None, source: str | None, target: str | None) -> Any:
+    setup.at_most_one(options, part, f"{part}_source")
+    setup.require(options, *([f"{part}_source", f"{part}_target"] if source or target else [part]))
+    return model.read_data(table or source, setup.read_options(options), target)
+
+
+def _on_raw_text(model: Any, train: Corpus, valid: Corpus, options: Options, settings: dict[str, Any]) -> Trial:
+    # A pretrained model's length is the most that it can read.
+    usual = min(DEFAULT_SEQ_LEN, model.seq_len) if model.backbone.config.published else model.seq_len
+    with Mode(seq_len=options.seq_len or usual).applied():
+        batches = model.make_dataset(train, seed=options.seed, **settings)
+        scored = model.make_dataset(valid, training=False, **settings)
+    sample = scored.take(2)
     return Trial(
         batches,
-        "bleu",
-        lambda model: _token_scores(model, scored) | score_translations(model.generate(sources, seed=0), references),
-        lambda model: model.generate(sources[:_TIMED_ROWS], seed=0),
-        setup.digest([[text.fingerprint() for text in train], pairs]),
+        model.main_metric,
+        lambda model: _without_xla(model).score_batches(scored),
+        lambda model: _without_xla(model).score_batches(sample),
+        setup.digest([train.fingerprint(), valid.fingerprint()]),
     )
 
 
-def _on_raw_text(model: Any, options: Options) -> Trial:
-    reading, is_causal = setup.read_options(options), model.kind == "causal_lm"
-    corpora = [Corpus(source, reading, verbatim=is_causal) for source in (options.train, options.valid)]
-    # A published model's length is the most that it can read.
-    seq_len = options.seq_len or (
-        min(DEFAULT_SEQ_LEN, model.seq_len) if model.backbone.config.published else model.seq_len
-    )
-    settings = {"seq_len": seq_len, "batch_size": options.batch_size or _ROWS, "cache_dir": options.cache_dir}
-    make = getattr(kzoo.data, model.data_function)
-    batches = make(corpora[0], model.tokenizer, seed=options.seed, **settings)
-    scored = make(corpora[1], model.tokenizer, training=False, **settings)
-    return Trial(
-        batches,
-        "loss",
-        lambda model: _token_scores(model, scored),
-        lambda model: _token_scores(model, scored.take(2)),
-        setup.digest([corpus.fingerprint() for corpus in corpora]),
-    )
-
-
-def _token_scores(model: Any, batches: tf.data.Dataset) -> dict[str, Any]:
+def _without_xla(model: Any) -> Any:
+    """Each copy is scored once or twice, which would not repay XLA."""
     if not model.compiled:
         model.compile(precision="float32", jit_compile=False)
-    return score_tokens(model, batches)
+    return model
 
 
 def _on_own_vectors(model: Any, options: Options) -> Trial:

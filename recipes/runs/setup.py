@@ -17,7 +17,6 @@ from kzoo.decoding import Options as DecodingOptions
 from kzoo.io import ReadOptions
 from kzoo.io.storage.writing import is_local
 from kzoo.models import BackboneConfig
-from kzoo.tasks.generator import Generator
 from kzoo.training.cluster import is_chief
 from recipes.cli.command import Options
 
@@ -92,7 +91,7 @@ def decoding_options(options: Options, model: Any) -> dict[str, Any]:
     """The decoding flags that were given."""
     names = [field.name for field in dataclasses.fields(DecodingOptions)]
     given = {name: value for name in names if (value := getattr(options, name, None)) is not None}
-    if given and not isinstance(model, Generator):
+    if given and not model.generates:
         raise InputError(f"--{next(iter(given))} is for a generative model, not a {type(model).__name__}.")
     return given
 
@@ -115,7 +114,7 @@ def load_model(options: Options) -> Any:
         raise InputError(f"--seq_len={options.seq_len} is over the model's max_length, {most}.")
     for name in ("seq_len", "source_prefix", "windows", "can_abstain", "turns"):
         if (value := getattr(options, name, None)) not in (None, False):
-            if not hasattr(model, name):
+            if name != "seq_len" and name not in vars(model):
                 raise InputError(f"--{name} does not apply to a {type(model).__name__}.")
             setattr(model, name, value)
     return model

@@ -7,7 +7,6 @@ import pytest
 
 import kzoo
 from kzoo.data.translation import scoring_batches
-from recipes.jobs.scoring import pair_batches
 from tests import formulas as f
 from tests import toys
 
@@ -167,7 +166,7 @@ def test_a_dialogue_that_is_too_long_keeps_its_newest_turns():
     )
     long, short = model.infer(["c c c\na b\nb", "a b\nb"], max_new_tokens=2)
     assert long == pytest.approx(short)
-    inputs = next(iter(pair_batches(model, [("c c c\na b\nb", "a")], 1)))[0]
+    inputs = next(iter(model.scoring_batches([("c c c\na b\nb", "a")], 1)))[0]
     assert model.tokenizer.decode(inputs["encoder_token_ids"]) == ["a b\nb </s>"]
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import kzoo
+from kzoo.training.text_scores import score_translations
 from recipes import translator_train
-from recipes.jobs.scoring import score_translations
 from tests import toys
 
 TINY = ["--set=width=32", "--precision=float32", "--valid_every=1000"]

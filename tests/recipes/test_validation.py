@@ -11,7 +11,6 @@ import kzoo
 from kzoo.io import Examples
 from kzoo.training import Checkpoint, Schedule, Trainable, scores
 from recipes.jobs.classifier_report import report, warn_of_one_label
-from recipes.jobs.scoring import score_rows
 from recipes.runs.logs import RunLog
 from recipes.runs.validation import Validation
 from tests import toys
@@ -100,6 +99,6 @@ def test_scoring_by_batch_agrees_with_infer(tokenizer, multi_label):
     probabilities = np.array([list(row["probabilities"].values()) for row in model.infer(texts)])
     is_true = np.array(labels)[:, None] == model.labels
     likelihoods = np.where(is_true, probabilities, 1 - probabilities if multi_label else 1)
-    found = score_rows(model, examples, batch_size=2)
+    found = model.score_data(examples, batch_size=2)
     assert found["loss"] == pytest.approx(-np.log(likelihoods).sum() / 9, rel=1e-5)
     assert found["by_class"]["pos"]["rows"] == labels.count("pos")

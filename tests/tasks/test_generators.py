@@ -127,3 +127,16 @@ def test_parts_that_do_not_go_together_are_refused(lm, tokenizer, corpus_file):
         lm.evaluate(kzoo.data.masked_lm(corpus_file, tokenizer, training=False))
     with pytest.raises(kzoo.InputError, match="one text a row"):
         lm.infer(["a"], ["b"])
+
+
+def test_a_long_text_avoids_the_last_positions_of_a_model_from_elsewhere():
+    """Its last position is spoilt, as DistilGPT-2's are. A text that fits is still read whole."""
+    model = toys.generator("gpt2", layers=1, max_length=32, published=True, init_std=0.5)
+    table, prompts = model.backbone.position_embedding.embeddings, ["a cat sat " * 5, "the dog bit a cat " + "ab" * 6]
+    expected = model.infer(prompts, max_new_tokens=40, temperature=0, min_new_tokens=40)
+    whole = model.infer(["abcd" * 7 + "abc"] * 2, max_new_tokens=1, temperature=0, min_new_tokens=1)[0]
+    table.assign(tf.tensor_scatter_nd_update(table.value, [[31]], [np.full(16, 1e3) * (-1) ** np.arange(16)]))
+    assert model.infer(prompts, max_new_tokens=40, temperature=0, min_new_tokens=40) == expected
+    logits = model(np.array([model.tokenizer.encode("abcd" * 7 + "abc")]))[0, -1].numpy()
+    logits[model.tokenizer.end_id] = -np.inf
+    assert whole["text"] == model.tokenizer.decode([logits.argmax()])

@@ -48,7 +48,9 @@ def test_negative_targets_are_not_scored_and_impossible_ones_show():
     assert model.test_on_batch(inputs, np.where(weights, targets, -100)) == model.test_on_batch(
         inputs, targets, weights
     )
-    assert np.isnan(model.test_on_batch(inputs, targets + 1000)[0])
+    with pytest.raises(kzoo.InputError, match="from 0 to 29"):
+        model.test_on_batch(inputs, targets + 1000)
+    assert np.isnan(model.score((inputs, tf.constant(targets + 1000), None), False)[1]["loss"][0])
     with pytest.raises(kzoo.InputError, match="do not fit"):
         model.test_on_batch(inputs["token_ids"], targets)
 
@@ -183,3 +185,15 @@ def test_mistakes_are_named(table_file, tokenizer):
     }.items():
         with pytest.raises(kzoo.InputError, match=message):
             mistake()
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_a_model_whose_numeric_labels_are_in_text_order_takes_the_default_data(multi_label, tokenizer):
+    """Release 0.1 sorted them so, and its programs gave `kzoo.data` no labels."""
+    names = ["2", "10", "1"]
+    table = {"text": ["cat", "dog", "cow"], "label": [[name] for name in names] if multi_label else names}
+    model = Classifier(toys.backbone(layers=1), tokenizer, sorted(names), multi_label=multi_label)
+    data = model._renumbered(kzoo.data.classification(table, tokenizer, training=False))
+    targets = next(iter(data))[1].numpy()
+    assert [model.labels[at] for at in (targets.argmax(1) if multi_label else targets)] == names
+    assert model._check(data).labels == tuple(model.labels)

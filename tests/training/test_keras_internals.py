@@ -37,3 +37,8 @@ def test_masks_still_ride_on_tensors():
     assert keras_mask(keras.layers.Embedding(3, 2, mask_zero=True)(np.array([[1, 0]]))).numpy().tolist() == [
         [True, False]
     ]
+
+
+@pytest.mark.parametrize("method", ["evaluate", "train_on_batch", "test_on_batch"])
+def test_keras_still_lists_its_results_through_the_method_that_is_overridden(method):
+    assert "self._flatten_metrics_in_order(" in inspect.getsource(getattr(keras.Model, method))

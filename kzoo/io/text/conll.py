@@ -44,6 +44,10 @@ class Tagged:
     def texts(self) -> list[str]:
         return [" ".join(words) for words in self.words]
 
+    @property
+    def pairs(self) -> None:
+        """There are none, unlike in `Examples` and `Questions`."""
+
     def take(self, indices: Iterable[int]) -> "Tagged":
         rows = list(indices)
         return replace(self, words=[self.words[row] for row in rows], tags=[self.tags[row] for row in rows])

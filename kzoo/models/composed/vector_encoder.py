@@ -3,6 +3,8 @@
 import dataclasses
 from typing import ClassVar
 
+import tensorflow as tf
+
 from kzoo import layers
 from kzoo.errors import InputError
 from kzoo.layers.part import Tensor
@@ -18,6 +20,10 @@ class VectorEncoderConfig(ComposedEncoderConfig):
     vocab_size: ClassVar[int] = 0  # type: ignore[misc]
 
     features: int = 1
+
+    def input_specs(self, length: int | None = None) -> dict[str, tf.TensorSpec]:
+        vectors = tf.TensorSpec([None, length, self.features])
+        return {"vectors": vectors, "padding_mask": tf.TensorSpec([None, length], tf.bool)}
 
     def _input_count(self) -> int:
         return (self.features + 1) * self.token_width

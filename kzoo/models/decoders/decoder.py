@@ -36,6 +36,9 @@ class Decoder(Generative):
         x = inputs["input_embeddings"] if "input_embeddings" in inputs else self.embed(inputs, tokens, training)
         return self.encode(x, tokens, intermediates, training)
 
+    def input_specs(self, length: int | None = None) -> dict[str, tf.TensorSpec]:
+        return {name: spec for name, spec in super().input_specs(length).items() if name != "segment_ids"}
+
     def attentions(self) -> dict[str, list[MultiHeadAttention]]:
         return {"decoder": [block.attention for block in self.blocks]}
 

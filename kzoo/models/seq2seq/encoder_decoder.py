@@ -78,6 +78,12 @@ class EncoderDecoder(Generative):
         tokens = describe_tokens(own)
         return own["input_embeddings"] if "input_embeddings" in own else self.embed(own, tokens, stack), tokens
 
+    def input_specs(self, length: int | None = None) -> dict[str, tf.TensorSpec]:
+        source = self.config.input_specs(length)
+        if self.config.reads == "text":
+            source = {f"encoder_{name}": source[name] for name in ("token_ids", "padding_mask")}
+        return source | {"decoder_token_ids": tf.TensorSpec([None, length], tf.int32)}
+
     def attentions(self) -> dict[str, list[MultiHeadAttention]]:
         return {
             "encoder": [block.attention for block in self.encoder_blocks],

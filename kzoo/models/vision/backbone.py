@@ -54,6 +54,9 @@ class PixelsConfig(BlocksConfig):
     def patch_width(self) -> int:
         return 3 * self.patch_frames * self.patch_size**2
 
+    def input_specs(self, length: int | None = None) -> dict[str, tf.TensorSpec]:
+        return {self.reads: tf.TensorSpec([None, *self.size, 3], tf.uint8)}
+
     def normalised(self, pixels: Tensor, dtype: str) -> Tensor:
         """From grey or RGB, with whole numbers from 0 to 255, or floats from 0 to 1 or to 255."""
         if tuple(pixels.shape[1:]) not in [(*self.size, *channels) for channels in ((), (1,), (3,))]:

@@ -1,6 +1,5 @@
-"""How tasks that put a head on an encoder are trained, unless the user says otherwise."""
+"""The base class of tasks that put a head on an encoder."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -13,12 +12,24 @@ from kzoo.training import Schedule
 from kzoo.training.optimizers import make_optimizer
 
 
-class FineTuned(Task):
+class EncoderTask(Task):
+    """A `Task` on an `Encoder`, with the defaults for fine-tuning: AdamW at the backbone's own learning rate, and a
+    linear schedule with a warm-up. It takes the arguments of `Task`.
+
+    Example:
+        @kzoo.tasks.register
+        class Rater(kzoo.tasks.EncoderTask):
+            def __init__(self, backbone, tokenizer=None, *, seq_len=None, **kwargs):
+                super().__init__(backbone, tokenizer, seq_len, **kwargs)
+                self.head = kzoo.layers.Linear(1)
+                self.build()
+    """
+
     backbone_kind = Encoder
     layer_decay = 1.0
 
     def compile(self, *args: Any, layer_decay: float = 1.0, **kwargs: Any) -> None:
-        """`Trainable.compile`, with `layer_decay`: each block's rate is this times that of the one above it."""
+        """`Trainable.compile`, with `layer_decay`: each block's learning rate is this times the next one's."""
         if not 0 < layer_decay <= 1:
             raise InputError(f"layer_decay must be above 0 and at most 1, not {layer_decay}.")
         self.layer_decay = layer_decay
@@ -37,9 +48,3 @@ class FineTuned(Task):
 
     def default_schedule(self) -> Schedule:
         return Schedule("linear", warmup=0.1)
-
-
-def checked_labels(labels: Sequence[str] | None, least: int = 2) -> list[str]:
-    if isinstance(labels, str | int | None) or len(set(map(str, labels))) != len(labels) or len(labels) < least:
-        raise InputError(f"labels must be a list of two or more different names, not {labels!r}.")
-    return [str(label) for label in labels]

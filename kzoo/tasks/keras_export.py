@@ -1,0 +1,41 @@
+"""Keras's `model.export` for a task: a SavedModel of `predict`. `kzoo.export` writes the one that is made to serve."""
+
+import os
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from kzoo.tasks.strings import inputs_to_predict
+
+
+def free_specs(inputs: Any) -> Any:
+    """The specs of these inputs, for any batch size and any length of sequence."""
+
+    def free(x: Any) -> tf.TensorSpec:
+        shape = tf.TensorShape(x.shape).as_list()
+        holds_tokens = tf.as_dtype(x.dtype) in (tf.int32, tf.int64, tf.bool) and len(shape) <= 3
+        return tf.TensorSpec([None] * len(shape) if holds_tokens else [None, *shape[1:]], x.dtype)
+
+    return tf.nest.map_structure(free, inputs)
+
+
+def write_saved_model(task: Any, path: str | os.PathLike, specs: list[Any], verbose: bool) -> None:
+    """Its `serve` takes inputs of any of these `specs`. The first is the serving signature."""
+
+    def serve(inputs: Any) -> Any:
+        columns = tuple(tf.nest.flatten(inputs))
+        return task(inputs_to_predict(task, columns) if columns[0].dtype == tf.string else inputs, training=False)
+
+    function = tf.function(serve, autograph=False)
+    for spec in specs:
+        named = (
+            {name: tf.TensorSpec(x.shape, x.dtype, name) for name, x in spec.items()}
+            if isinstance(spec, dict)
+            else spec
+        )
+        function.get_concrete_function(named)
+    archive = keras.export.ExportArchive()
+    archive.track(task)
+    archive.add_endpoint("serve", function)
+    archive.write_out(os.fspath(path), tf.saved_model.SaveOptions(experimental_custom_gradients=False), verbose=verbose)
