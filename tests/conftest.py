@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import shutil
@@ -41,7 +42,15 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(compiled, ignore_errors=True))
         os.environ["TF_XLA_FLAGS"] = f"--tf_xla_persistent_cache_directory={compiled}"
     gc.set_threshold(50_000, 20, 20)  # tracing makes many small objects
+    import keras
     import tensorflow as tf
+    from tensorflow.python.framework import ops
+
+    # Tracing takes half of the suite's time. It is a tenth faster if no op records the Python stack that made it.
+    ops._create_c_op = functools.partial(ops._create_c_op, extract_traceback=False)
+    tf.debugging.disable_traceback_filtering()
+    keras.config.disable_traceback_filtering()
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
 
     # Two devices, so that any test can mirror a model. It has to be said before the first op.
     cpu = tf.config.list_physical_devices("CPU")[0]
@@ -59,11 +68,21 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def same_on_any_machine(monkeypatch):
-    """Starting weights are seeded, and "auto" precision is float32 whatever the CPU."""
+    """The initialization is seeded, and "auto" precision is float32 whatever the CPU."""
     import keras
 
     keras.utils.set_random_seed(0)
     monkeypatch.setattr("kzoo.training.precision.cpu_features", set)
+
+
+@pytest.fixture(autouse=True)
+def graphs_optimized_where_marked(request):
+    """A few calls do not repay TensorFlow's graph optimizer. Tests marked `compiled` use it, as real processes do."""
+    import tensorflow as tf
+
+    is_compiled = request.node.get_closest_marker("compiled") is not None
+    if tf.config.optimizer.get_experimental_options()["disable_meta_optimizer"] == is_compiled:
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": not is_compiled})
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -34,7 +34,7 @@ def sst2(data: Path) -> dict[str, Any]:
         kzoo.io.read_examples(data / "sst2-glue/dev.tsv"),
     )
     classifier = kzoo.load(name)
-    ours = [classifier.labels.index(result["label"]) for result in classifier.infer(rows.texts)]
+    ours = [list(classifier.labels or ()).index(result["label"]) for result in classifier.infer(rows.texts)]
     model, tokenizer = _theirs(transformers.AutoModelForSequenceClassification, name)
     batches = (tokenizer(rows.texts[at : at + 8], padding=True, return_tensors="pt") for at in range(0, len(rows), 8))
     theirs = [number for batch in batches for number in model(**batch).logits.argmax(1).tolist()]
