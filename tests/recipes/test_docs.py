@@ -94,6 +94,8 @@ def test_the_python_example(workplace):
     exec(shortened(example, '"bert-mini"', '"bert-mini", layers=1, width=32, inner_width=32'), names)
     assert names["classifier"].infer("good")[0].keys() == {"label", "score", "probabilities"}
     exec(block("python", (ROOT / "docs/training.md").read_text()), names)
+    exec(block("python", (ROOT / "docs/keras.md").read_text()), keras_names := {})
+    assert keras_names["logits"].shape == (16, 2) and Path("saved/plain/saved_model.pb").exists()
     served = Served("saved_models/own/1")(text=["A fine film.", "A dull plot."], price=[[0.9], [0.4]])
     np.testing.assert_allclose(served["output"], names["own"].predict(names["inputs"], verbose=0), atol=1e-4)
 
