@@ -61,10 +61,10 @@ def main(_: list[str]) -> None:
 
     logging.set_verbosity(logging.WARNING)
     model: Any = kzoo.load(MODEL.value)
-    paired = bool(getattr(model, "paired", False))
+    names = model.serving_inputs()[DEFAULT]
+    paired = len(names) == 2
     rows = list(itertools.islice(kzoo.io.read_inputs(INPUT.value, paired=paired), ROWS.value))
     texts = [[row.text for row in rows], [row.pair or "" for row in rows]][: 1 + paired]
-    names = ["question", "context"] if model.kind == "span_answerer" else ["text", "text_pair"]
     columns = dict(zip(names, map(strings, texts), strict=False))
     expected = model.infer(*texts)
     with tempfile.TemporaryDirectory() as folder:
@@ -77,9 +77,9 @@ def main(_: list[str]) -> None:
             for x in answers
             for row in zip(*x["outputs"].values(), strict=True)
         ]
-        writes = hasattr(model, "generate")
         found = [
-            {"text": row["text"].decode(), "score": row["score"]} if writes else model.result(row) for row in served
+            {"text": row["text"].decode(), "score": row["score"]} if model.generates else model.result(row)
+            for row in served
         ]
         report = {"task": type(model).__name__, **dataclasses.asdict(checking.drift(found, expected))}
         report |= {"size": exported.size / exported.float32_size, "longest_seconds": exported.longest_seconds}

@@ -77,7 +77,7 @@ def make_tokenizer(name: str) -> tokenizers.Tokenizer:
         "sentencepiece": (tokenizers.SentencePiece, 280),
     }
     if name not in kinds:
-        return kzoo.load(FIXTURES / "huggingface" / name).tokenizer
+        return kzoo.load(FIXTURES / "huggingface" / name)._text_tokenizer
     kind, size = kinds[name]
     return kind.train([f"{text} ." for text, _ in ROWS], size)
 

@@ -2,12 +2,14 @@
 
 import logging
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
 from kzoo.errors import InputError
+from kzoo.formats.subclasses import row_for
 from kzoo.io.storage.arrays import require_finite
 from kzoo.layers.initializers import blank_weights
 from kzoo.models import Backbone, Bert, BertConfig, Gpt2, Gpt2Config
@@ -50,29 +52,62 @@ _PATHS = {
 _EPSILONS = {Bert: 1e-12, Gpt2: 1e-5}
 
 
+class _TaskFormat(NamedTuple):
+    """How KerasHub has one of kzoo's tasks."""
+
+    class_name: str
+    unmet: Callable[[Any], dict[str, bool]] = lambda model: {}  # whether it has each setting with no counterpart
+    arguments: Callable[[Any], dict[str, Any]] = lambda model: {}  # of KerasHub's class
+    read_settings: Callable[[Any, list[str] | None], dict[str, Any]] = lambda theirs, labels: {}
+    activation: Callable[[Any], Any] = lambda theirs: None  # which KerasHub's task applies to its logits
+    uses_gelu_head: bool = False  # whether that setting of the backbone changes the answers
+
+
+def _classifier_settings(theirs: Any, labels: list[str] | None) -> dict[str, Any]:
+    if labels is not None and len(labels) != theirs.num_classes:
+        raise InputError(f"The classifier has {theirs.num_classes} classes, so {labels} cannot name them.")
+    if theirs.num_classes == 1:
+        return {"labels": labels, "dropout": theirs.dropout, "target_mean": 0.0, "target_std": 1.0}
+    return {"labels": labels or list(map(str, range(theirs.num_classes))), "dropout": theirs.dropout}
+
+
+_TASK_FORMATS: dict[type[Task], _TaskFormat] = {
+    Classifier: _TaskFormat(
+        "BertTextClassifier",
+        unmet=lambda model: {
+            "windows": model.windows > 1,
+            "pooling=attention": model.pooler is not None,
+            "target_mean and target_std": (model.target_mean or 0, model.target_std or 1) != (0, 1),
+        },
+        arguments=lambda model: {"num_classes": model.logits.units},
+        read_settings=_classifier_settings,
+        activation=lambda theirs: theirs.activation,
+    ),
+    MaskedLM: _TaskFormat("BertMaskedLM", uses_gelu_head=True),
+    CausalLM: _TaskFormat("GPT2CausalLM"),
+}
+_NO_TASK = _TaskFormat("")  # for a backbone alone
+
+
 def to_keras_hub(model: Task | Backbone) -> Any:
     """A BERT's `Classifier` or `MaskedLM`, or a GPT-2's `CausalLM`, as KerasHub's task with its preprocessor; or
     either backbone as KerasHub's."""
     models = _keras_hub().models
     backbone: Any = model.backbone if isinstance(model, Task) else model
-    if type(backbone) not in _EPSILONS or not isinstance(model, Backbone | Classifier | MaskedLM | CausalLM):
+    if type(backbone) not in _EPSILONS or not isinstance(model, (Backbone, *_TASK_FORMATS)):
         raise InputError(
             "KerasHub takes a Bert or a Gpt2, alone or in a Classifier, MaskedLM or CausalLM, not a "
             f"{type(backbone).__name__}" + ("." if model is backbone else f" in a {type(model).__name__}.")
         )
+    row = row_for(model, _TASK_FORMATS, "KerasHub") if isinstance(model, Task) else _NO_TASK
     config, is_bert = backbone.config, isinstance(backbone, Bert)
     unmet = {
         f"norm_epsilon={config.norm_epsilon}": config.norm_epsilon != _EPSILONS[type(backbone)],
         f"activation={config.activation}": not config.activation.startswith("gelu"),
         "removed_heads": bool(config.removed_heads),
-        "gelu_head=false": isinstance(model, MaskedLM) and config.activation != "gelu" and not config.gelu_head,
+        "gelu_head=false": row.uses_gelu_head and config.activation != "gelu" and not config.gelu_head,
+        **row.unmet(model),
     }
-    if isinstance(model, Classifier):
-        unmet |= {
-            "windows": model.windows > 1,
-            "pooling=attention": model.pooler is not None,
-            "target_mean and target_std": (model.target_mean or 0, model.target_std or 1) != (0, 1),
-        }
     if names := [name for name, is_unmet in unmet.items() if is_unmet]:
         raise InputError(f"KerasHub has no counterpart of {', '.join(names)}.")
 
@@ -85,16 +120,13 @@ def to_keras_hub(model: Task | Backbone) -> Any:
         for layer in theirs.transformer_layers:
             layer._feedforward_intermediate_dense.activation = keras.activations.gelu
     if isinstance(model, Task):
-        name = {"classifier": "BertTextClassifier", "masked_lm": "BertMaskedLM", "causal_lm": "GPT2CausalLM"}[
-            model.kind
-        ]
+        name = row.class_name
         tokenizer = model.tokenizer and _their_tokenizer(models, model.tokenizer, is_bert)
         preprocessor = tokenizer and getattr(models, f"{name}Preprocessor")(tokenizer, sequence_length=model.seq_len)
-        classes = {"num_classes": model.logits.units} if isinstance(model, Classifier) else {}
-        theirs = getattr(models, name)(theirs, preprocessor=preprocessor, **classes)
+        theirs = getattr(models, name)(theirs, preprocessor=preprocessor, **row.arguments(model))
     for our_weight, their_weight in _pairs(model, theirs):
         assign(their_weight, np.reshape(our_weight.numpy(), their_weight.shape))
-    return _checked(model, theirs)[1]
+    return _checked(model, theirs, row)[1]
 
 
 def from_keras_hub(theirs: Any, /, labels: list[str] | None = None) -> Any:
@@ -102,17 +134,13 @@ def from_keras_hub(theirs: Any, /, labels: list[str] | None = None) -> Any:
 
     A classifier's `labels` are its class numbers unless you name them."""
     models = _keras_hub().models
-    kinds = (
-        models.BertBackbone,
-        models.GPT2Backbone,
-        models.BertTextClassifier,
-        models.BertMaskedLM,
-        models.GPT2CausalLM,
-    )
+    tasks = {getattr(models, row.class_name): task for task, row in _TASK_FORMATS.items()}
+    kinds = (models.BertBackbone, models.GPT2Backbone, *tasks)
     if not isinstance(theirs, kinds):
         raise InputError(f"kzoo takes {', '.join(kind.__name__ for kind in kinds)}, not {type(theirs).__name__}.")
-    is_task = isinstance(theirs, models.Task)
-    their_backbone, preprocessor = (theirs.backbone, theirs.preprocessor) if is_task else (theirs, None)
+    task = next((ours for kind, ours in tasks.items() if isinstance(theirs, kind)), None)
+    row = _TASK_FORMATS[task] if task else _NO_TASK
+    their_backbone, preprocessor = (theirs.backbone, theirs.preprocessor) if task else (theirs, None)
     settings = {ours: getattr(their_backbone, name) for ours, name in _SETTINGS.items()}
     is_exact = their_backbone.transformer_layers[0]._feedforward_intermediate_dense.activation is keras.activations.gelu
     settings |= {
@@ -124,24 +152,16 @@ def from_keras_hub(theirs: Any, /, labels: list[str] | None = None) -> Any:
     own: dict[str, Any] = {"seq_len": preprocessor and min(preprocessor.sequence_length, settings["max_length"])}
     with blank_weights():
         if isinstance(their_backbone, models.BertBackbone):
-            gelu_head = isinstance(theirs, models.BertMaskedLM) and not is_exact
+            gelu_head = row.uses_gelu_head and not is_exact
             backbone: Any = Bert(BertConfig(segments=their_backbone.num_segments, gelu_head=gelu_head, **settings))
         else:
             backbone = Gpt2(Gpt2Config(**settings))
-        model = backbone
-        if isinstance(theirs, models.BertTextClassifier):
-            if labels is not None and len(labels) != theirs.num_classes:
-                raise InputError(f"The classifier has {theirs.num_classes} classes, so {labels} cannot name them.")
-            numbers = list(map(str, range(theirs.num_classes))) if theirs.num_classes > 1 else None
-            own |= {} if numbers else {"target_mean": 0.0, "target_std": 1.0}
-            model = Classifier(backbone, tokenizer, labels or numbers, dropout=theirs.dropout, **own)
-        elif theirs is not their_backbone:
-            model = (MaskedLM if isinstance(backbone, Bert) else CausalLM)(backbone, tokenizer, **own)
+        model = task(backbone, tokenizer, **own, **row.read_settings(theirs, labels)) if task else backbone
     for our_weight, their_weight in _pairs(model, theirs):
         array = require_finite(keras.ops.convert_to_numpy(their_weight), their_weight.path, "KerasHub's model")
         assign(our_weight, np.reshape(array, our_weight.shape))
     backbone.pretrained = True
-    return _checked(model, theirs)[0]
+    return _checked(model, theirs, row)[0]
 
 
 def _keras_hub() -> Any:
@@ -157,10 +177,13 @@ def _pairs(ours: Any, theirs: Any) -> list[tuple[Any, Any]]:
     for name, weight in named_weights(ours).items():
         if name.startswith("next_sentence"):  # KerasHub has no such head
             continue
+        path = name
         for pattern, replacement in _PATHS.items():
-            name = re.sub(pattern, replacement, name)
-        (found,) = (x for x in theirs.weights if re.search(f"(^|/){name.replace('.', '/')}$", x.path))
-        pairs.append((weight, found))
+            path = re.sub(pattern, replacement, path)
+        found = [x for x in theirs.weights if re.search(f"(^|/){path.replace('.', '/')}$", x.path)]
+        if len(found) != 1:
+            raise InputError(f"KerasHub has no counterpart of {type(ours).__name__}'s weight {name}.")
+        pairs.append((weight, found[0]))
     if len(pairs) != len(theirs.weights):
         raise InputError("KerasHub's model has weights that kzoo's lacks, such as LoRA's or a quantized layer's.")
     return pairs
@@ -193,14 +216,14 @@ def _our_tokenizer(theirs: Any) -> Tokenizer:
     )
 
 
-def _checked(ours: Any, theirs: Any) -> tuple[Any, Any]:
+def _checked(ours: Any, theirs: Any, row: _TaskFormat) -> tuple[Any, Any]:
     config = (ours.backbone if isinstance(ours, Task) else ours).config
     ids = np.random.default_rng(0).integers(config.vocab_size, size=(1, min(8, config.max_length)), dtype="int32")
     inputs = {"token_ids": ids, "padding_mask": np.ones_like(ids), "segment_ids": 0 * ids, "mask_positions": ids % 2}
     inputs = {name: value for name, value in inputs.items() if name in theirs.input}
     outputs = [x["sequence_output"] if isinstance(x, dict) else x for x in (ours(inputs), theirs(inputs))]
-    if isinstance(ours, Classifier) and theirs.activation:
-        outputs[0] = theirs.activation(outputs[0])
+    if activation := row.activation(theirs):
+        outputs[0] = activation(outputs[0])
     tolerance = 1e-3 if theirs.compute_dtype == ours.compute_dtype == "float32" else 0.5
     if not np.allclose(outputs[0], keras.ops.cast(outputs[1], "float32"), atol=tolerance):
         raise InputError(

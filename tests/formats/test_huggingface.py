@@ -350,6 +350,34 @@ def test_a_setting_with_no_counterpart_is_refused_by_name(make, message, tmp_pat
     assert not list(tmp_path.iterdir())
 
 
+def test_a_subclass_is_exported_only_if_it_computes_the_same(tmp_path):
+    class OtherLoss(kzoo.tasks.Classifier):
+        kind = "other_loss"
+
+        def loss_terms(self, targets, logits, weights):
+            return super().loss_terms(targets, 2 * logits, weights)
+
+    class Doubled(OtherLoss):
+        def call(self, inputs, training=False):
+            return 2 * super().call(inputs, training)
+
+    parts = loaded("bert").backbone, loaded("bert").tokenizer, ["a", "b"]
+    model, inputs = OtherLoss(*parts), {"token_ids": np.array([[2, 7, 8, 3]])}
+    kzoo.formats.to_huggingface(model, tmp_path / "out")
+    back = kzoo.load(tmp_path / "out")
+    assert type(back) is kzoo.tasks.Classifier
+    np.testing.assert_allclose(back(inputs), model(inputs), atol=1e-6)
+    with pytest.raises(kzoo.InputError, match="Doubled, which differs from Classifier in its own call"):
+        kzoo.formats.to_huggingface(Doubled(*parts), tmp_path / "refused")
+    with pytest.raises(kzoo.InputError, match="no counterpart of the task Task"):
+        kzoo.formats.to_huggingface(kzoo.tasks.Task(*parts[:2]), tmp_path / "refused")
+    model._tracker.unlock()  # Keras refuses a new weight after the build
+    model.scale = model.add_weight(shape=(), initializer="ones", name="scale")
+    with pytest.raises(kzoo.InputError, match="OtherLoss's weight scale"):
+        kzoo.formats.to_huggingface(model, tmp_path / "refused")
+    assert not (tmp_path / "refused").exists()
+
+
 def test_an_export_replaces_only_an_earlier_one_and_only_if_told(copy_of, tmp_path):
     export = functools.partial(kzoo.formats.to_huggingface, loaded("gpt2"))
     export(tmp_path / "out")

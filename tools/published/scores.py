@@ -1,4 +1,4 @@
-"""Published models on public data. Transformers' side uses its own tokenizer, windows and search."""
+"""Pretrained models on public data. Transformers' side uses its own tokenizer, windows and search."""
 
 from pathlib import Path
 from typing import Any
@@ -56,8 +56,9 @@ def xquad(data: Path) -> dict[str, Any]:
         windows, best = tokenizer(row.question, row.context, return_offsets_mapping=True, **cutting), []
         for at, (ids, offsets) in enumerate(zip(windows["input_ids"], windows["offset_mapping"], strict=True)):
             first, last = (x[0].numpy() for x in model(torch.tensor([ids]))[:2])
-            places = [place for place, side in enumerate(windows.sequence_ids(at)) if side == 1]
-            total, i, j = max((first[i] + last[j], i, j) for n, i in enumerate(places) for j in places[n : n + 30])
+            positions = [position for position, side in enumerate(windows.sequence_ids(at)) if side == 1]
+            spans = ((i, j) for n, i in enumerate(positions) for j in positions[n : n + 30])
+            total, i, j = max((first[i] + last[j], i, j) for i, j in spans)
             best.append((total, row.context[offsets[i][0] : offsets[j][1]]))
         theirs.append(max(best)[1])
     references = [row.answers for row in questions.rows]

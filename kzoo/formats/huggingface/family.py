@@ -77,7 +77,7 @@ class Family:
         if whole := table.get(name):
             return Place(whole) if isinstance(whole, str) else whole
         layer, _, leaf = re.sub(r"\d+", "{}", name).rpartition(".")
-        if (found := table.get(layer)) is None:
+        if (found := table.get(layer)) is None or leaf not in _LEAVES:
             return None
         found = Place(found) if isinstance(found, str) else found
         return found._replace(name=found.name.format(*re.findall(r"\d+", name)) + "." + _LEAVES[leaf])

@@ -1,38 +1,18 @@
 """The README of a folder for Transformers."""
 
-import json
 from typing import Any
 
-from kzoo.tasks import Seq2Seq
-from kzoo.tasks.generator import Generator
+from kzoo.formats.huggingface.task_formats import TaskFormat
 
 MARK = "<!-- exported by kzoo -->"
 
-# For each kind of task, the hub's name for it and the class that opens it.
-USES = {
-    "masked_lm": ("fill-mask", "AutoModelForMaskedLM"),
-    "classifier": ("text-classification", "AutoModelForSequenceClassification"),
-    "tagger": ("token-classification", "AutoModelForTokenClassification"),
-    "span_answerer": ("question-answering", "AutoModelForQuestionAnswering"),
-    "embedder": ("feature-extraction", "AutoModel"),
-    "causal_lm": ("text-generation", "AutoModelForCausalLM"),
-    "seq2seq": ("translation", "AutoModelForSeq2SeqLM"),
-}
 
-
-def model_card(model: Any, config: dict[str, Any], about: str) -> str:
-    (tag, opener), backbone = USES[model.kind], model.backbone.config
-    if backbone.reads == "images":
-        tag, opener = (
-            ("image-classification", "AutoModelForImageClassification")
-            if model.kind == "classifier"
-            else ("image-feature-extraction", opener)
-        )
-    text = json.dumps((model.source_prefix if isinstance(model, Seq2Seq) else "") + "Some text.")
-    inputs = '"Which text?", "Some text."' if model.kind == "span_answerer" else text
+def model_card(model: Any, row: TaskFormat, config: dict[str, Any], about: str) -> str:
+    backbone = model.backbone.config
+    tag, opener = row.uses[backbone.reads]
     run = (
         "tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True)"
-        if isinstance(model, Generator)
+        if model.generates
         else "model(**inputs)"
     )
     code = [
@@ -40,7 +20,7 @@ def model_card(model: Any, config: dict[str, Any], about: str) -> str:
         "",
         f'model = {opener}.from_pretrained("path/to/this/folder")',
         'tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder")',
-        f'inputs = tokenizer({inputs}, return_tensors="pt")',
+        f'inputs = tokenizer({row.example(model)}, return_tensors="pt")',
         f"print({run})",
     ]
     sections = [

@@ -10,6 +10,7 @@ import numpy as np
 
 from kzoo.errors import InputError
 from kzoo.formats.huggingface.family import Family, Place
+from kzoo.formats.huggingface.task_formats import TaskFormat
 from kzoo.formats.stored import Shapes
 from kzoo.io.storage.arrays import StoredArray
 from kzoo.training.weights import require_fit
@@ -40,11 +41,11 @@ def plain_names(
 
 
 def read_weights(
-    family: Family, kind: str, theirs: Mapping[str, StoredArray], shapes: Shapes, source: str
+    family: Family, row: TaskFormat, theirs: Mapping[str, StoredArray], shapes: Shapes, source: str
 ) -> dict[str, Any]:
     """kzoo's arrays for the weights of these `shapes`. An error is reported under Transformers' names."""
-    places = {name: _place(family, name, kind) for name in shapes}
-    ours = {name: _stand_in(name, shapes[name], kind) for name, place in places.items() if place.name not in theirs}
+    places = {name: _place(family, name, row) for name in shapes}
+    ours = {name: _stand_in(name, shapes[name], row) for name, place in places.items() if place.name not in theirs}
     ours = {name: array for name, array in ours.items() if array is not None}
     wanted = {
         place.name: np.broadcast_to(0, place.shaped(_plain_shape(family, name, shapes[name], place)))
@@ -67,13 +68,13 @@ def read_weights(
     return {name: ours[name] if name in ours else taken(name, place) for name, place in places.items()}
 
 
-def write_weights(family: Family, kind: str, ours: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    needs_pooler = kind in ("classifier", "embedder") or "next_sentence_logits.bias" in ours
+def write_weights(family: Family, row: TaskFormat, ours: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    keeps_pooler = row.keeps_pooler or "next_sentence_logits.bias" in ours
     groups: dict[str, dict[int, np.ndarray]] = collections.defaultdict(dict)
     for name, array in ours.items():
-        if needs_pooler or not name.startswith("backbone.pooler."):
-            place = _place(family, name, kind)
-            has_prefix = name.startswith("backbone.") and kind != "embedder" and place.name not in _OUTSIDE_THE_BACKBONE
+        if keeps_pooler or not name.startswith("backbone.pooler."):
+            place = _place(family, name, row)
+            has_prefix = name.startswith("backbone.") and row.has_head and place.name not in _OUTSIDE_THE_BACKBONE
             array = np.pad(array, [(place.unused_rows, 0), (0, 0)]) if place.unused_rows else array
             their_name = f"{family.prefix}.{place.name}" if has_prefix and family.prefix else place.name
             array = array.T if _is_transposed(family, name) else array
@@ -82,8 +83,8 @@ def write_weights(family: Family, kind: str, ours: Mapping[str, np.ndarray]) -> 
     return {name: np.ascontiguousarray(np.concatenate([x[at] for at in sorted(x)], axis)) for name, x in groups.items()}
 
 
-def _place(family: Family, name: str, kind: str) -> Place:
-    place = family.place(name, kind)
+def _place(family: Family, name: str, row: TaskFormat) -> Place:
+    place = family.place(name, row.kind)
     assert place is not None, f"the table of {family.model_types[0]} lacks {name}"
     return place
 
@@ -99,8 +100,8 @@ def _plain_shape(family: Family, name: str, shape: tuple[int, ...], place: Place
     return tuple(sizes[::-1] if _is_transposed(family, name) else sizes)
 
 
-def _stand_in(name: str, shape: tuple[int, ...], kind: str) -> np.ndarray | None:
+def _stand_in(name: str, shape: tuple[int, ...], row: TaskFormat) -> np.ndarray | None:
     """For a weight that a whole checkpoint may lack."""
-    if name.startswith("backbone.pooler.") and kind != "classifier":
+    if name.startswith("backbone.pooler.") and not row.needs_pooler:
         return np.random.default_rng(0).normal(0, 0.02 * name.endswith("kernel"), shape)
     return np.zeros(shape) if name == "backbone.output_bias" else None

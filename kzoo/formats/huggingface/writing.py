@@ -12,18 +12,17 @@ import tensorflow as tf
 from kzoo.errors import InputError
 from kzoo.formats.huggingface.families import family_of
 from kzoo.formats.huggingface.family import Family, require
-from kzoo.formats.huggingface.generation import write_generation
 from kzoo.formats.huggingface.model_card import MARK, model_card
-from kzoo.formats.huggingface.sentence_modules import write_embedder
+from kzoo.formats.huggingface.task_formats import TASK_FORMATS, TaskFormat
 from kzoo.formats.huggingface.tokenizer_reading import layout_of
 from kzoo.formats.huggingface.tokenizer_writing import write_tokenizer
 from kzoo.formats.huggingface.vision import PREPROCESSOR
 from kzoo.formats.huggingface.weights import write_weights
+from kzoo.formats.subclasses import row_for
 from kzoo.io.storage.folder import CONFIG, WEIGHTS
 from kzoo.io.storage.manifest import Manifest, refuse_to_replace
 from kzoo.io.storage.writing import PARTIAL, is_leftover, is_local, list_tree, staged_folder, starts_like
-from kzoo.tasks import MaskedLM, Task
-from kzoo.tasks.generator import Generator
+from kzoo.tasks import Task
 from kzoo.tokenizers import MarianPieces, Unigram
 from kzoo.training.cluster import is_chief
 from kzoo.training.weights import get_arrays, named_weights
@@ -49,82 +48,67 @@ def to_huggingface(model: Task, path: str | os.PathLike, *, overwrite: bool = Fa
     """
     if not isinstance(model, Task):
         raise InputError(f"Only a task can be written for Transformers, not a {type(model).__name__}.")
-    path, family = os.fspath(path), _family(model)
-    config = _config(model, family)
+    path, row = os.fspath(path), row_for(model, TASK_FORMATS, "Transformers")
+    family = _family(model, row)
+    config = _config(model, row, family)
     files: dict[str, Any] = {CONFIG: config} | (
         {PREPROCESSOR: config.pop(PREPROCESSOR)} if PREPROCESSOR in config else {}
     )
     if model.tokenizer is not None:
-        length = model.backbone.config.max_length if model.kind == "masked_lm" else model.seq_len
+        length = row.max_length(model)
         uses_segments = config["model_type"] == "bert" and config["type_vocab_size"] > 1
         files |= write_tokenizer(model.tokenizer, layout_of(config["model_type"]), uses_segments, length)
-    if isinstance(model, Generator):
-        ids = {name: value for name, value in config.items() if name.endswith("_token_id") and value is not None}
-        files["generation_config.json"] = ids | write_generation(model.decoding, model.tokenizer)
-    if model.kind == "embedder" and model.backbone.config.reads == "text":
-        files |= write_embedder(model)
-    files["README.md"] = model_card(model, config, about).encode()
+    files |= row.write_files(model, config)
+    files["README.md"] = model_card(model, row, config, about).encode()
     if not is_chief(model.distribute_strategy):
         return
     _require_free(path, overwrite)
-    files[WEIGHTS] = safetensors.numpy.save(write_weights(family, model.kind, _arrays(model)), {"format": "pt"})
+    files[WEIGHTS] = safetensors.numpy.save(write_weights(family, row, _arrays(model, row)), {"format": "pt"})
     contents = {name: x if isinstance(x, bytes) else json.dumps(x, indent=1).encode() for name, x in files.items()}
     with staged_folder(os.path.realpath(path) if is_local(path) else path, _STAGING) as staging:
         Manifest(staging, _KIND).write({name: contents[name] for name in sorted(contents, key=CONFIG.__eq__)})
 
 
-def _family(model: Any) -> Family:
+def _family(model: Any, row: TaskFormat) -> Family:
     """Whatever does not come back the same from Transformers' config has no counterpart there."""
     config = model.backbone.config
     lost = [f"architecture={model.backbone.architecture}"]
-    if family := family_of(config):
+    if (family := family_of(config)) and row.kind in family.heads:
         back = dataclasses.asdict(family.read_config(family.write_config(config)))
         harmless = _FOR_TRAINING | ({"max_length"} if family.model_types == ("t5",) else set())
-        harmless |= {"gelu_head"} if config.activation == "gelu" or model.kind != "masked_lm" else set()
+        harmless |= {"gelu_head"} if config.activation == "gelu" or not row.uses_gelu_head else set()
         lost = [
             f"{k}={str(x).lower():.40}"
             for k, x in dataclasses.asdict(config).items()
             if k not in harmless and back[k] != x
         ]
-    lost += [f"windows={model.windows}"] if model.kind == "classifier" and model.windows > 1 else []
-    lost += ["pooling=attention"] if model.kind == "classifier" and model.pooler is not None else []
+        head = (name for name in named_weights(model) if not name.startswith("backbone."))
+        lost += [f"{type(model).__name__}'s weight {name}" for name in head if not family.place(name, row.kind)]
+    lost += [setting for setting, is_set in row.unmet(model).items() if is_set]
     if lost or not family:
         raise InputError(f"Transformers has no exact counterpart of {', '.join(lost)}, so nothing was written.")
     return family
 
 
-def _config(model: Any, family: Family) -> dict[str, Any]:
-    tokenizer, name = model.tokenizer, family.heads[model.kind].class_name
+def _config(model: Any, row: TaskFormat, family: Family) -> dict[str, Any]:
+    tokenizer, name = model.tokenizer, family.heads[row.kind].class_name
     is_xlm = isinstance(tokenizer, Unigram) and "xlm-roberta" in family.model_types
-    name = "BertForPreTraining" if isinstance(model, MaskedLM) and model.next_sentence else "XLM" * is_xlm + name
+    name = "XLM" * is_xlm + name
     config: dict[str, Any] = {"architectures": [name], "model_type": family.model_types[is_xlm], "dtype": "float32"}
     config |= family.write_config(model.backbone.config)
     roles = {"pad": "pad", "bos": "start", "eos": "end"} if model.backbone.config.vocab_size else {}
     # Transformers' own defaults may lie outside a small vocabulary.
     roles |= {"cls": "start", "sep": "end"} if config["model_type"] == "modernbert" else {}
-    roles |= {"decoder_start": "decoder_start"} if model.kind == "seq2seq" else {}
+    roles |= {role: role for role in row.more_token_roles}
     ids = {f"{name}_token_id": getattr(tokenizer, f"{role}_id", int(role == "pad")) for name, role in roles.items()}
     require(ids, family.fixed)
     config |= ids | ({"forced_eos_token_id": None} if config["model_type"] in ("bart", "marian") else {})
-    if model.kind in ("classifier", "tagger"):
-        labels = list(model.labels or ["score"])
-        config |= {"id2label": dict(enumerate(labels)), "label2id": {label: at for at, label in enumerate(labels)}}
-    if model.kind == "classifier":
-        problems = {
-            "number": "regression",
-            "labels": "multi_label_classification",
-            "label": "single_label_classification",
-        }
-        config["problem_type"] = problems[model.target]
-    return config | {name: value for name in ("source_prefix", "can_abstain") if (value := getattr(model, name, None))}
+    return config | row.write_config(model)
 
 
-def _arrays(model: Any) -> dict[str, np.ndarray]:
+def _arrays(model: Any, row: TaskFormat) -> dict[str, np.ndarray]:
     arrays = {name: array.astype(np.float32, copy=False) for name, array in get_arrays(named_weights(model)).items()}
-    if model.kind == "classifier" and model.labels is None:
-        mean, std = np.float32(model.target_mean or 0), np.float32(model.target_std or 1)
-        arrays |= {"logits.kernel": std * arrays["logits.kernel"], "logits.bias": mean + std * arrays["logits.bias"]}
-    return arrays
+    return arrays | row.write_head(model, arrays)
 
 
 def _require_free(path: str, overwrite: bool) -> None:
