@@ -62,7 +62,8 @@ def _choose_sheet(file: File, book: Any, options: ReadOptions, notes: Notes) -> 
     else:
         visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
         # A cover or a page of notes has one column. A table has more.
-        widths = {sheet: max(map(_filled, islice(sheet.values, 100)), default=0) for sheet in visible}
+        filled = {sheet: [len(row) - row.count(None) for row in islice(sheet.values, 100)] for sheet in visible}
+        widths = {sheet: max(counts, default=0) for sheet, counts in filled.items()}
         sheets = [sheet for sheet in visible if widths[sheet] >= min(2, max(widths.values()))]
     if len(sheets) != 1:
         cause = f"has no sheet {options.sheet!r}" if options.sheet else "has several sheets"
@@ -70,10 +71,6 @@ def _choose_sheet(file: File, book: Any, options: ReadOptions, notes: Notes) -> 
     if len(book.worksheets) > 1:
         notes.say(file.path, f"reading the sheet {sheets[0].title!r}.")
     return sheets[0]
-
-
-def _filled(values: tuple[Any, ...]) -> int:
-    return sum(value is not None for value in values)
 
 
 def tfrecord_records(file: File, options: ReadOptions) -> Iterator[Record]:

@@ -24,20 +24,18 @@ def files_in_classes(files: Sequence[File], labels: Sequence[str] | None, notes:
         return []
     # Files that lie beside the class folders describe the set: lists of URLs, a vocabulary.
     folders = Counter(map(_folder, texts))
-    above = {parent for folder in folders for parent in _parents(folder)}
+    parents = {parent for folder in folders for parent in Path(folder).parents}
+    above = {folder for folder in folders if Path(folder) in parents}
     examples = [file for file in texts if _folder(file) not in above]
-    classes = sorted({class_of(file) for file in examples})
-    if len(classes) == 1 and not _is_one_class(examples, labels):
-        return []
-    if any(folders[folder] > len(examples) for folder in above):
+    is_one_folder = len({class_of(file) for file in examples}) == 1
+    if (is_one_folder and not _is_one_class(examples, labels)) or any(folders[x] > len(examples) for x in above):
         return []
 
     require_classes(examples, "text", notes)
     kept = {file.path for file in examples}
     if others := [file.path for file in files if file.path not in kept]:
-        notes.say(
-            examples[0].found_under or "", f"left out what is not a text in a class folder: {listing(others, 5)}."
-        )
+        entry = examples[0].found_under or ""
+        notes.say(entry, f"left out what is not a text in a class folder: {listing(others, 5)}.")
     return examples
 
 
@@ -51,10 +49,8 @@ def require_classes(examples: Sequence[File], what: str, notes: Notes) -> None:
     entry, classes = examples[0].found_under or examples[0].path, sorted({class_of(file) for file in examples})
     if len(classes) > 1 and set(map(fold, classes)) <= SPLITS:
         raise InputError(f"{entry}: the folders {listing(classes)} are splits, not classes. Name one of them.")
-    notes.say(
-        entry,
-        f"each {'file is one text,' if what == 'text' else f'{what} is'} labelled by its folder: {listing(classes)}.",
-    )
+    subject = "file is one text," if what == "text" else f"{what} is"
+    notes.say(entry, f"each {subject} labelled by its folder: {listing(classes)}.")
 
 
 def _is_one_class(files: Sequence[File], labels: Sequence[str] | None) -> bool:
@@ -66,8 +62,3 @@ def _is_one_class(files: Sequence[File], labels: Sequence[str] | None) -> bool:
 
 def _folder(file: File) -> str:
     return os.path.dirname(file.path)
-
-
-def _parents(folder: str) -> list[str]:
-    parts = folder.split("/")
-    return ["/".join(parts[:end]) for end in range(len(parts))]

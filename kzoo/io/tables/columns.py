@@ -6,8 +6,9 @@ other reading is plausible; otherwise the error gives the flags for each reading
 
 import re
 import shlex
+import statistics
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice, permutations
 from typing import NamedTuple
 
@@ -92,8 +93,8 @@ def table_from_grid(
 
 def named_header(grid: list[list[str]], named: Collection[str]) -> int | None:
     """The index of the first row with the most names that are usual or asked for, unless a table lies above it."""
-    asked, width = {plain(name) for name in named if not name.strip().isdecimal()} - {""}, _usual_width(grid)
-    best, most = None, 0
+    asked = {plain(name) for name in named if not name.strip().isdecimal()} - {""}
+    width, best, most = commonest(map(_filled, grid)), None, 0
     for index, row in enumerate(grid[:MAX_TITLE_ROWS]):
         names = set(map(plain, row))
         names &= KNOWN | asked | (_LANGUAGES if len(names & _LANGUAGES) > 1 else set())
@@ -101,7 +102,7 @@ def named_header(grid: list[list[str]], named: Collection[str]) -> int | None:
         is_first = all(_filled(above) < max(width, 2) for above in grid[:index]) and _are_names(row)
         hits = len(names) + 2 * len(names & asked)
         if hits > most and (hits > 1 or is_first):
-            is_value = all(_recurs(grid, row, at) for at, cell in enumerate(row) if plain(cell) in names)
+            is_value = all(cell in _others(grid, row, at) for at, cell in enumerate(row) if plain(cell) in names)
             if names & asked or (not is_value and _data_above(grid, index) < 3):
                 best, most = index, hits
     return best
@@ -111,7 +112,7 @@ def _header(grid: list[list[str]], named: Collection[str], are_words_data: bool)
     """The index of the header, or -1 if there is none, and whether that is sure."""
     if (at := named_header(grid, named)) is not None:
         return at, not _data_above(grid, at) or not set(map(plain, named)).isdisjoint(map(plain, grid[at]))
-    full = min(2, _usual_width(grid))
+    full = min(2, commonest(map(_filled, grid)))
     at = next((index for index, row in enumerate(grid[:MAX_TITLE_ROWS]) if _filled(row) >= full), 0)
     row, signs = grid[at], _differences(grid[at], grid[at + 1 :])
     if len(grid) == at + 1 or "recurs" in signs or not _are_names(row, most_words=12):
@@ -128,7 +129,7 @@ def _differences(row: list[str], below: list[list[str]]) -> set[str]:
     signs: set[str] = set()
     are_phrases = not any(name.endswith(_ENDS) for name in row)
     for at, name in enumerate(row):
-        cells = [fold(other[at]) for other in below if at < len(other) and other[at] and other != row]
+        cells = [fold(cell) for cell in _others(below, row, at)]
         if fold(name) in cells:
             return {"recurs"}
         most, singles = 0.9 * len(cells), sum(count == 1 for count in Counter(cells).values())
@@ -156,18 +157,18 @@ def _are_names(row: list[str], most_words: int = 4) -> bool:
     return all(len(x.split()) <= most_words and as_number(x) is None and not re.search(r"\w{4}[.!]$", x) for x in row)
 
 
-def _recurs(grid: list[list[str]], row: list[str], at: int) -> bool:
-    """Whether a cell is found again in its column, other than in a copy of its whole row."""
-    return any(other[at : at + 1] == [row[at]] and other != row for other in grid)
+def _others(grid: list[list[str]], row: list[str], at: int) -> list[str]:
+    """The filled cells of a column, less those of this row and its copies."""
+    return [other[at] for other in grid if at < len(other) and other[at] and other != row]
 
 
 def _filled(row: list[str]) -> int:
     return sum(map(bool, row))
 
 
-def _usual_width(grid: list[list[str]]) -> int:
-    counts = Counter(map(_filled, grid))
-    return max(counts, key=lambda width: (counts[width], width))
+def commonest(widths: Iterable[int]) -> int:
+    """The greater one wins a tie."""
+    return max(statistics.multimode(widths))
 
 
 def _fitted(rows: Iterator[Row], header: list[str], allows_remarks: bool) -> Iterator[Row]:
@@ -195,7 +196,7 @@ def text_columns(table: Table, options: ReadOptions, paired: bool | None, taken:
     by_name = {name: at for at, name in names.items()}
     usual = [[by_name[first], by_name[second]] for first, second in PAIRS if {first, second} <= by_name.keys()]
     possible = [at for at, name in names.items() if name not in {*LABELS, "split"} and not _is_id(table.columns[at])]
-    possible = [at for at in possible if not table.holds(at, dict)] or possible
+    possible = [at for at in possible if not table.cells_of(at, dict)] or possible
     full = [at for at in possible if not table.is_sparse(at)]
     worded = [at for at in full if not _is_numeric(table.sample(at))]
     prose = [at for at in full if _is_prose(table.sample(at))]
@@ -264,8 +265,9 @@ def instruction_columns(table: Table) -> list[int]:
 
 def dialogue_column(table: Table) -> int | None:
     """The column whose cells are lists of turns."""
-    lists = [at for at in range(len(table.columns)) if table.holds(at, list)]
-    named = [at for at in lists if plain(table.columns[at]) in CHAT.source.split() or table.has_keys(at, CHAT.role)]
+    lists = [at for at in range(len(table.columns)) if table.cells_of(at, list)]
+    spoken = [at for at in lists if any(turn.keys() & CHAT.role.split() for turn in table.cells_of(at, dict))]
+    named = [at for at in lists if plain(table.columns[at]) in CHAT.source.split() or at in spoken]
     return named[0] if named else lists[0] if len(table.columns) == len(lists) == 1 else None
 
 
@@ -335,13 +337,13 @@ def _checked(table: Table, columns: list[int], sure: Collection[int | None], fla
     """Refuses columns that hold no plain text. For those that are not `sure`, it also watches the rows to come."""
     for at, flag in zip(columns, flags, strict=False):
         name = table.columns[at]
-        if table.holds(at, dict):
+        if table.cells_of(at, dict):
             raise InputError(
                 f"{table.path}: column {name!r} holds nested objects, not text. Save one flat object a row, or set "
                 f"{flag}."
             )
         is_one_text = plain(name) in TEXTS - {"texts"} | {"tokens", "words"} and len(table.sample(at)) > 1
-        if at not in sure and table.holds(at, list) and not is_one_text:
+        if at not in sure and table.cells_of(at, list) and not is_one_text:
             raise InputError(
                 f"{table.path}: column {name!r} holds lists. Pass {flag}={shlex.quote(name)} if each list is one "
                 "text, or save one text a row."

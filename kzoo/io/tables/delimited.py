@@ -2,13 +2,13 @@
 
 import csv
 import re
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
 from kzoo.io.lines import MAX_LINE, look_ahead
-from kzoo.io.tables.columns import KNOWN, named_header
+from kzoo.io.tables.columns import KNOWN, commonest, named_header
 from kzoo.io.tables.table import Row, Table, as_number, fold, plain
 
 MAX_UNASKED_LABELS = 20
@@ -58,15 +58,15 @@ def _find_dialect(start: list[str], form: str, named: Collection[str]) -> Dialec
         if not grid:
             continue
         at = named_header(grid, named)
-        widths = Counter(map(len, grid))
-        width = len(grid[at]) if at is not None else max(widths, key=lambda width: (widths[width], width))
-        fraction = widths[width] / len(rows)
-        has_bare_column = _has_bare_column(grid, width)
+        width = len(grid[at]) if at is not None else commonest(map(len, grid))
+        full = [row for row in grid if len(row) == width]
+        fraction, columns = len(full) / len(rows), list(zip(*full, strict=True))
+        has_bare_column = any(" " not in "".join(cells) for cells in columns)  # Single words, as labels and ids are.
         if at is not None:
             believable = fraction > 0.5 or form != "text" or sum(plain(cell) in KNOWN for cell in grid[at]) > 1
         elif dialect.separator == "\t":
             believable = fraction > 0.5
-        elif _is_punctuation(dialect.separator, start, grid, width):
+        elif _is_punctuation(dialect.separator, start, columns):
             believable = False
         elif form == "csv":
             believable = fraction >= (0.5 if has_bare_column else 0.95)
@@ -77,18 +77,11 @@ def _find_dialect(start: list[str], form: str, named: Collection[str]) -> Dialec
     return max(scores, key=scores.__getitem__, default=None)
 
 
-def _is_punctuation(separator: str, start: list[str], grid: list[list[str]], width: int) -> bool:
+def _is_punctuation(separator: str, start: list[str], columns: list[tuple[str, ...]]) -> bool:
     """Whether a space always follows, as in prose, and it sets apart no column of numbers or repeated labels."""
     if any(re.search(rf"{separator}\S", line) for line in start):
         return False
-    columns = zip(*(row for row in grid if len(row) == width), strict=True)
     return not any(len(set(cells)) <= len(cells) / 2 or None not in map(as_number, cells) for cells in columns)
-
-
-def _has_bare_column(grid: list[list[str]], width: int) -> bool:
-    """Whether some column holds single words, as labels and ids are."""
-    full = [row for row in grid if len(row) == width]
-    return any(all(" " not in cell for cell in column) for column in zip(*full, strict=True))
 
 
 def _split(lines: Iterable[str], dialect: Dialect, first_line: int = 1) -> Iterator[Row]:

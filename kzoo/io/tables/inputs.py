@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from functools import partial
+from itertools import chain, islice, starmap
 from typing import Any
 
 from kzoo.errors import InputError
@@ -46,48 +47,34 @@ def read_inputs(
     """
     notes = Notes()
     files = [standard_input()] if source is None else list_files(source, notes)
-    rows: Iterator[InputRow]
-    if turns:
-        rows = (row for file in files for row in _dialogue_rows(file, options, keep_columns, notes, turns))
-    else:
-        rows = _rows(files, options, paired, keep_columns, notes)
+    rows = _rows(files, options, paired and not turns, keep_columns, notes, turns)
     if strip:
         rows = (InputRow(as_text(row.text), row.pair and as_text(row.pair), row.kept) for row in rows)
     return rows if source is None else chain(list(islice(rows, 1)), rows)
 
 
 def _rows(
-    files: list[File], options: ReadOptions, paired: bool, keep: Sequence[str], notes: Notes
+    files: list[File], options: ReadOptions, paired: bool, keep: Sequence[str], notes: Notes, turns: int | None
 ) -> Iterator[InputRow]:
-    if names_a_file(files, options) or (
-        paired and len(files) == 2 and not any(_has_columns(f, options) for f in files)
-    ):
-        yield from _table_rows(aligned_table(files, options), options, paired, keep, notes)
+    from_table = partial(_table_rows, options=options, paired=paired, keep=keep, notes=notes, turns=turns)
+    are_two_columns = paired and len(files) == 2 and not any(_has_columns(file, options) for file in files)
+    if are_two_columns or (not turns and names_a_file(files, options)):
+        yield from from_table(aligned_table(files, options))
         return
+    names_columns = options.text_column or keep or (options.pair_column and not turns)
     for file in files:
         if paired and _is_squad(file, options):
-            records = (Record(number, fields) for number, fields in enumerate(question_records(file, options), 1))
-            yield from _table_rows(table_from_records(file.path, records, "question"), options, paired, keep, notes)
-        elif format_of(file) != "text" or options.text_column or options.pair_column or keep:
-            yield from _table_rows(open_table(file, options, notes, keep), options, paired, keep, notes)
+            records = starmap(Record, enumerate(question_records(file, options), 1))
+            yield from from_table(table_from_records(file.path, records, "question"))
+        elif format_of(file) == "text" and not names_columns:  # with no look ahead, since it may be typed
+            yield from _line_rows(file, options, paired, turns)
+        elif turns and not names_columns and (dialogues := dialogue_lines(file, options)):
+            for place, said, error in dialogues:
+                if error:
+                    raise malformed(place, error)
+                yield InputRow(last_turns(said, turns))
         else:
-            yield from _line_rows(file, options, paired)
-
-
-def _dialogue_rows(
-    file: File, options: ReadOptions, keep: Sequence[str], notes: Notes, turns: int
-) -> Iterator[InputRow]:
-    is_text, names_columns = format_of(file) == "text", options.text_column or keep
-    if is_text and not names_columns:  # with no look ahead, since it may be typed
-        yield from (InputRow(last_turns(line, turns)) for line in read_lines(file, options))
-        return
-    if not names_columns and (dialogues := dialogue_lines(file, options)):
-        for place, said, error in dialogues:
-            if error:
-                raise malformed(place, error)
-            yield InputRow(last_turns(said, turns))
-        return
-    yield from _table_rows(open_table(file, options, notes, keep), options, False, keep, notes, turns)
+            yield from from_table(open_table(file, options, notes, keep))
 
 
 def _is_squad(file: File, options: ReadOptions) -> bool:
@@ -105,10 +92,10 @@ def _has_columns(file: File, options: ReadOptions) -> bool:
     return any("\t" in line for line in islice(read_lines(file, options), 10))
 
 
-def _line_rows(file: File, options: ReadOptions, paired: bool) -> Iterator[InputRow]:
+def _line_rows(file: File, options: ReadOptions, paired: bool, turns: int | None) -> Iterator[InputRow]:
     for number, line in enumerate(read_lines(file, options), 1):
         if not paired:
-            yield InputRow(line)
+            yield InputRow(last_turns(line, turns) if turns else line)
             continue
         text, _, pair = line.partition("\t")
         if line.strip() and ("\t" not in line or "\t" in pair.rstrip()):
@@ -120,7 +107,7 @@ def _line_rows(file: File, options: ReadOptions, paired: bool) -> Iterator[Input
 
 
 def _table_rows(
-    table: Table, options: ReadOptions, paired: bool, keep: Sequence[str], notes: Notes, turns: int | None = None
+    table: Table, options: ReadOptions, paired: bool, keep: Sequence[str], notes: Notes, turns: int | None
 ) -> Iterator[InputRow]:
     if not table.columns:
         yield from (InputRow("", "" if paired else None, dict.fromkeys(keep)) for _ in table.rows)
@@ -129,9 +116,8 @@ def _table_rows(
     parts = [] if paired or options.text_column or options.pair_column else instruction_columns(table)
     column = table.find(options.text_column, "--text_column") if options.text_column else dialogue_column(table)
     texts = [column] if turns and column is not None else parts or text_columns(table, options, paired)
-    note_columns(
-        table, notes, text=texts[:1] if paired else texts, second_text=texts[1:] * paired, copies=[*kept.values()]
-    )
+    first, second = (texts[:1], texts[1:]) if paired else (texts, [])
+    note_columns(table, notes, text=first, second_text=second, copies=[*kept.values()])
     for row in table.rows:
         if row.error:
             raise malformed(table.place(row), row.error)

@@ -5,6 +5,7 @@ import os
 import re
 import statistics
 from collections.abc import Collection, Sequence
+from itertools import zip_longest
 
 from kzoo.errors import InputError
 from kzoo.io.files import File, reading
@@ -21,14 +22,8 @@ MANY_FILES, SMALL_FILE = 20, 16 << 10
 
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
 _FORMATS = {name: name for name in ("csv", "tsv", "json", "parquet", "xlsx", "tfrecord")}
-_FORMATS |= {
-    "tab": "tsv",
-    "jsonl": "json",
-    "ndjson": "json",
-    "xlsm": "xlsx",
-    "tfrecords": "tfrecord",
-    "tfrec": "tfrecord",
-}
+_FORMATS |= {"tab": "tsv", "jsonl": "json", "ndjson": "json", "xlsm": "xlsx"}
+_FORMATS |= {"tfrecords": "tfrecord", "tfrec": "tfrecord"}
 
 
 def format_of(file: File) -> str:
@@ -114,19 +109,10 @@ def aligned_table(files: Sequence[File], options: ReadOptions) -> Table:
 
 def misalignment(files: Sequence[File], options: ReadOptions) -> str | None:
     """The files' numbers of lines, if they differ. Blank lines at the end of a file shift nothing."""
-    lengths = [_count_lines(file, options) for file in files]
-    if max(filled for filled, _ in lengths) <= min(total for _, total in lengths):
+    rows = zip_longest(*(read_lines(file, options) for file in files))
+    if not any(None in row and "".join(filter(None, row)).strip() for row in rows):
         return None
-    return listing([f"{file.path} has {total:,}" for file, (_, total) in zip(files, lengths, strict=True)])
-
-
-def _count_lines(file: File, options: ReadOptions) -> tuple[int, int]:
-    """The numbers of the last line with text, and of the last line."""
-    filled = total = 0
-    for total, line in enumerate(read_lines(file, options), 1):
-        if line.strip():
-            filled = total
-    return filled, total
+    return listing([f"{file.path} has {sum(1 for _ in read_lines(file, options)):,}" for file in files])
 
 
 def _aliases(files: Sequence[File]) -> dict[str, int]:

@@ -82,7 +82,7 @@ def _json_lines(lines: Iterator[str]) -> Iterator[Record]:
 def json_values(path: str, lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
     """Streams the items of an array, or objects that follow one another, each with its line's number.
 
-    Streaming parsers such as ijson give no line numbers, and reject the NaN that Python writes.
+    ijson and json-stream give no line numbers and respell numbers, and ijson rejects the NaN that Python writes.
     """
     text, at, number = "", 0, 1
     in_array = closed = False

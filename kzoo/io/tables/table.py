@@ -47,14 +47,8 @@ def as_number(cell: Any) -> float | None:
 
 
 def as_json(cell: Any) -> Any:
-    """The cell as a value that JSON can hold."""
-    if isinstance(cell, float):
-        return float(cell) if math.isfinite(cell) else None
-    if isinstance(cell, list | tuple):
-        return [as_json(item) for item in cell]
-    if isinstance(cell, dict):
-        return {str(key): as_json(item) for key, item in cell.items()}
-    return cell if cell is None or isinstance(cell, str | int) else str(cell)
+    """The cell as a value that JSON can hold: NaN becomes None, and a date or the like becomes text."""
+    return json.loads(json.dumps(cell, default=str), parse_constant=lambda _: None)
 
 
 def fold(name: str) -> str:
@@ -113,16 +107,11 @@ class Table:
         """The column's first cells, less the empty ones."""
         return [text for row in self._sample if (text := as_text(row.cells[column]))]
 
-    def holds(self, column: int, kind: type) -> bool:
-        """Whether any of the column's first cells is a `kind`, or a list of such."""
-        return any(isinstance(item, kind) for item in self._items(column))
-
-    def has_keys(self, column: int, keys: str) -> bool:
-        return any(isinstance(item, dict) and item.keys() & keys.split() for item in self._items(column))
-
-    def _items(self, column: int) -> list[Any]:
+    def cells_of(self, column: int, kind: type) -> list[Any]:
+        """Those of the column's first cells that are a `kind`. The first item of a list counts as a cell too."""
         cells = [row.cells[column] for row in self._sample]
-        return cells + [cell[0] for cell in cells if cell and isinstance(cell, list)]
+        cells += [cell[0] for cell in cells if cell and isinstance(cell, list)]
+        return [cell for cell in cells if isinstance(cell, kind)]
 
     def is_sparse(self, column: int) -> bool:
         return len(self.sample(column)) < len(self._sample) / 5

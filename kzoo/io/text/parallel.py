@@ -131,7 +131,9 @@ def _by_name(files: list[File]) -> dict[str, File]:
 
 def _unnested(table: Table) -> Table:
     """Opens up a column such as `{"translation": {"en": ..., "de": ...}}`."""
-    nested = [at for at, name in enumerate(table.columns) if name.casefold() == "translation" and table.holds(at, dict)]
+    nested = [
+        at for at, name in enumerate(table.columns) if name.casefold() == "translation" and table.cells_of(at, dict)
+    ]
     if not nested:
         return table
     cells = ((row, row.cells[nested[0]] if isinstance(row.cells[nested[0]], dict) else {}) for row in table.rows)
