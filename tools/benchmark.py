@@ -25,7 +25,9 @@ CASE = flags.DEFINE_multi_enum("case", NAMES, NAMES, "The cases to run.")
 JSON = flags.DEFINE_boolean("json", False, "Print one JSON object, keyed by case.")
 PEERS = flags.DEFINE_string("peers", str(turns.ROOT / ".venv-peers/bin/python"), "The Python that has the peers.")
 SIDES = flags.DEFINE_list("sides", None, "Run only these peers.")
-PEER_RATE = flags.DEFINE_float("peer_rate", time_to_loss.PEER_RATE, "The peer's learning rate, in time_to_loss.")
+PEER_RATE = flags.DEFINE_float(
+    "peer_rate", time_to_loss.PEER_LEARNING_RATE, "The peer's learning rate, in time_to_loss."
+)
 PEER_MINUTES = flags.DEFINE_float("peer_minutes", 30, "When the peer is stopped, in time_to_loss.")
 
 

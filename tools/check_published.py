@@ -1,9 +1,9 @@
-"""Checks kzoo against Transformers on published models. Run it in the peers' environment.
+"""Checks kzoo against Transformers on pretrained models. Run it in the peers' environment.
 
   .venv-peers/bin/python -m tools.check_published --case=models --write
   .venv-peers/bin/python -m tools.check_published --case=scores --data=FOLDER
 
-models: for each, the token ids, the logits in both directions, the written text, and the memory that loading takes.
+models: for each, the token ids, the logits in both directions, the generated text, and the memory that loading takes.
 --write puts that table into docs/published.md. scores: three models on public data, on both sides. vit: the logits of
 the Vision Transformer. It exits with 1 if a limit is missed.
 """

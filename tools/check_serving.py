@@ -23,11 +23,11 @@ from absl import app, flags, logging
 
 MODEL = flags.DEFINE_string("model", None, "A model folder or a hub name.", required=True)
 INPUT = flags.DEFINE_string("input", None, "As for predict.", required=True)
-ROWS = flags.DEFINE_integer("rows", 1000, "How many of its rows.")
+ROWS = flags.DEFINE_integer("rows", 1000, "How many of its examples to check.")
 INT8 = flags.DEFINE_bool("int8", False, "Export with int8 weights.")
 LABELLED = flags.DEFINE_bool("labelled", False, "Also give a classifier's accuracy. The labels are class numbers.")
 PYTHON = flags.DEFINE_string("python", sys.executable, "The Session's interpreter, such as .venv-older/bin/python.")
-REQUESTS = flags.DEFINE_integer("requests", 0, "Requests of one row to send from eight threads.")
+REQUESTS = flags.DEFINE_integer("requests", 0, "Requests of one example to send from eight threads.")
 
 
 def _resident_mib() -> float:
@@ -35,7 +35,7 @@ def _resident_mib() -> float:
 
 
 def _under_load(folder: Path, columns: dict[str, np.ndarray]) -> dict[str, Any]:
-    """Each row is asked alone first. Memory is read after each fifth of the requests."""
+    """Each example is sent alone first. Memory is read after each fifth of the requests."""
     from kzoo.serving.session import Served
 
     served, rows = Served(str(folder)), min(200, *map(len, columns.values()))

@@ -19,7 +19,7 @@ from kzoo import tasks, tokenizers
 from kzoo.io.storage.folder import FORMAT_VERSION
 
 FIXTURES = Path(__file__).parent.parent / "tests/fixtures"
-ROWS = [("a good film", "pos"), ("a bad film", "neg"), ("good , good", "pos"), ("bad plot", "neg")]
+EXAMPLES = [("a good film", "pos"), ("a bad film", "neg"), ("good , good", "pos"), ("bad plot", "neg")]
 TEXTS = ["A good plot.", "", "bad é"]
 LABELS = ["neg", "pos"]
 OPTIMIZERS = ["adamw", "bert_adam", "radam", "lamb"]  # Muon's fixture is the folder of the format itself
@@ -79,7 +79,7 @@ def make_tokenizer(name: str) -> tokenizers.Tokenizer:
     if name not in kinds:
         return kzoo.load(FIXTURES / "huggingface" / name)._text_tokenizer
     kind, size = kinds[name]
-    return kind.train([f"{text} ." for text, _ in ROWS], size)
+    return kind.train([f"{text} ." for text, _ in EXAMPLES], size)
 
 
 def make_model(name: str) -> Any:
@@ -134,8 +134,8 @@ def write_task(name: str, folder: Path) -> None:
 
 def write_training(optimizer: str, folder: Path) -> None:
     """A classifier after 4 steps, and what it answers then and after 4 more."""
-    (folder / "train.tsv").write_text("text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in ROWS))
-    tokenizer = tokenizers.WordPiece.train([text for text, _ in ROWS], 32)
+    (folder / "train.tsv").write_text("text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in EXAMPLES))
+    tokenizer = tokenizers.WordPiece.train([text for text, _ in EXAMPLES], 32)
     sizes = {"layers": 1, "width": 8, "heads": 2, "inner_width": 8, "max_length": 16, "init_std": 0.5}
     backbone = kzoo.models.from_preset("bert-tiny", vocab_size=tokenizer.vocab_size, **sizes)
     model = tasks.Classifier(backbone, tokenizer, LABELS)

@@ -184,7 +184,7 @@ def write(name: str, class_name: str, tokenizer: Any, settings: dict[str, Any]) 
 
 
 def write_vit() -> None:
-    """With what its processor and it make of a picture that has to be stretched."""
+    """With what its processor and it make of an image that has to be stretched."""
     folder, size = FIXTURES.parent / "vit", {"height": 8, "width": 12}
     config = hf.ViTConfig(**ENCODER, image_size=[8, 12], patch_size=4, **labels("crane", "cat", "crane"))
     model, processor = (

@@ -29,8 +29,8 @@ STEPS = flags.DEFINE_integer("steps", 25, "Steps in each run.")
 
 
 def _flags(train: str | Path, folder: Path, name: str) -> list[str]:
-    places = [f"--train={train}", f"--cache_dir={folder}/cache", f"--output_dir={folder}/{name}"]
-    return [*places, f"--batch_size={BATCH_SIZE.value}", f"--steps={STEPS.value}", "--valid_every=1000000"]
+    paths = [f"--train={train}", f"--cache_dir={folder}/cache", f"--output_dir={folder}/{name}"]
+    return [*paths, f"--batch_size={BATCH_SIZE.value}", f"--steps={STEPS.value}", "--valid_every=1000000"]
 
 
 def memory(folder: Path) -> dict[str, Any]:

@@ -20,7 +20,7 @@ import kzoo
 
 PRESETS = "plain-mini", "longformer-mini", "linear-mini", "linformer-mini", "reformer-mini"
 LENGTHS, TURNS = (2048, 8192), 5
-DEPTHS, ROWS = (2, 4, 8, 16), (4, 512)
+DEPTHS, BATCH_SHAPE = (2, 4, 8, 16), (4, 512)
 
 
 def peak_mib(run: Callable[[], Any]) -> float:
@@ -48,7 +48,7 @@ def backward(wiring: str, layers: int) -> Callable[[], Any]:
         found = tape.gradient(loss, backbone.trainable_variables)
         return tf.add_n([tf.reduce_sum(tf.convert_to_tensor(x)) for x in found])
 
-    return lambda: gradients(tf.random.uniform(ROWS, 0, backbone.config.vocab_size, tf.int32)).numpy()
+    return lambda: gradients(tf.random.uniform(BATCH_SHAPE, 0, backbone.config.vocab_size, tf.int32)).numpy()
 
 
 def main() -> None:

@@ -19,13 +19,13 @@ _API = """# API reference
 These names and members, and what they have from Keras, are public: later releases keep them working. So are the
 recipes' flags and the [serving signatures](serving.md#signatures). Everything else may change.
 
-In shapes, B is rows, T tokens, S source tokens, P picked positions, W windows, D the model's width, H heads, E a
-head's width, F the feed-forward width, V the vocabulary and C classes.
+In shapes, B is the batch size, T tokens, S source tokens, P picked positions, W windows, D the hidden size, H heads,
+E the head size, F the feed-forward size, V the vocabulary and C classes.
 """
 _PRESETS = """# Presets
 
 `--preset=NAME --set=key=value`, or `kzoo.models.from_preset(name, key=value)`. A preset has random weights; trained
-ones come with a [published model](published.md). Parameters are the backbone's, at the preset's vocabulary. An
+ones come with a [pretrained model](published.md). Parameters are the backbone's, at the preset's vocabulary. An
 encoder-decoder has that many layers on each side. Each architecture links to its settings.
 """
 _PAGES = {"Composed": "variants.md", "Recurrent": "recurrent.md#presets", "Vision": "images.md#presets"}
@@ -77,7 +77,7 @@ def presets() -> str:
         "Recipe",
         "Architecture",
         "Layers",
-        "Width",
+        "Hidden size",
         "Heads",
         "Feed-forward",
         "Vocabulary",

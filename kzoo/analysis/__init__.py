@@ -1,12 +1,10 @@
 """What a model attends to, what that is worth, and which heads it can do without. See docs/analysis.md."""
 
 from kzoo.analysis.attribution import Attribution, hidden_attribution
-from kzoo.analysis.effective import alternative_attention, effective_attention
 from kzoo.analysis.identifiability import token_identifiability
 from kzoo.analysis.influence import Influence, integrated_gradients
-from kzoo.analysis.maps import AttentionMap, attention_maps
-from kzoo.analysis.pruning import remove_heads
-from kzoo.analysis.ranking import head_importance, rank_heads
+from kzoo.analysis.maps import AttentionMap, alternative_attention, attention_maps, effective_attention
+from kzoo.analysis.pruning import head_importance, rank_heads, remove_heads
 from kzoo.analysis.report import Report, explain
 from kzoo.analysis.roles import HeadRole, head_roles
 from kzoo.analysis.survey import Survey, survey_corpus

@@ -20,26 +20,28 @@ from kzoo.layers.part import Tensor
 from kzoo.tasks import Task
 
 PROBES = 4
-_BATCH_FEATURES = 400_000  # tokens times width in one pass, whose activations are all kept
+_BATCH_FEATURES = 400_000  # tokens times the hidden size in one pass, whose activations are all kept
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Attribution:
     """For a translator's decoder the inputs are the source's tokens, then its own."""
 
-    shares: np.ndarray  # [layers, T, inputs]; each row sums to 1
+    shares: np.ndarray  # [layers, T, inputs]; fractions, which sum to 1 over the inputs
     errors: np.ndarray  # their standard errors; zeros if they are exact
 
     def own_share(self) -> np.ndarray:
-        """[layers, T]: the share of the input at the vector's own place."""
+        """[layers, T]: the fraction that comes from the input at the vector's own position."""
         return np.diagonal(self._within_stack(), axis1=1, axis2=2)
 
     def by_distance(self) -> np.ndarray:
-        """[layers, T]: the mean share of an input that is 0, 1, 2, ... places away, among those that have any."""
-        shares = self._within_stack()
-        places = np.arange(shares.shape[1])
-        distances = np.abs(places[:, None] - places).ravel()
-        totals, counts = (np.stack([np.bincount(distances, x.ravel()) for x in xs]) for xs in (shares, shares > 0))
+        """[layers, T]: the mean fraction from an input 0, 1, 2, ... positions away, among those that have any."""
+        fractions = self._within_stack()
+        positions = np.arange(fractions.shape[1])
+        distances = np.abs(positions[:, None] - positions).ravel()
+        totals, counts = (
+            np.stack([np.bincount(distances, x.ravel()) for x in xs]) for xs in (fractions, fractions > 0)
+        )
         return totals / np.maximum(counts, 1)
 
     def _within_stack(self) -> np.ndarray:
@@ -49,12 +51,12 @@ class Attribution:
 def hidden_attribution(
     model: Task, text: str, pair: str | None = None, *, probes: int | None = PROBES, seed: int = 0
 ) -> dict[str, Attribution]:
-    """The L2 (Frobenius) norm of the Jacobian of each block's output at each place with respect to each input
-    embedding, as a share of all the inputs'. By stack: "encoder", "decoder" or both.
+    """The L2 (Frobenius) norm of the Jacobian of each block's output at each position with respect to each input
+    embedding, as a fraction of the sum over all inputs. The keys are "encoder", "decoder" or both.
 
     Args:
         probes: estimates each norm from this many random directions. None gives the exact value, which takes as many
-            as the model is wide. Each costs about one forward pass for each token.
+            as the hidden size. Each costs about one forward pass for each token.
     """
     reading = read(model, text, pair)
     require_heads(model, "Hidden token attribution")
@@ -62,37 +64,41 @@ def hidden_attribution(
 
 
 def attribute(model: Task, reading: Reading, probes: int | None, seed: int = 0) -> dict[str, Attribution]:
-    """For a direction v of random signs, |J v|² has the mean |J|². One product J v serves every layer and place."""
+    """For a direction v of random signs, |J v|² has the mean |J|². One J v serves every layer and position."""
     if probes is not None and probes < 2:
         raise InputError(f"An estimate needs 2 probes or more to know its error, not {probes}.")
-    width, count = model.backbone.config.width, sum(map(len, reading.ids.values()))
-    random, each = np.random.default_rng(seed), probes or width
-    rows = int(np.clip(_BATCH_FEATURES // (count * width), 1, count * each))
-    push = _linearised(model, reading, rows)
+    hidden_size, count = model.backbone.config.width, sum(map(len, reading.ids.values()))
+    random, each = np.random.default_rng(seed), probes or hidden_size
+    batch_size = int(np.clip(_BATCH_FEATURES // (count * hidden_size), 1, count * each))
+    push = _linearised(model, reading, batch_size)
     # Sums over the probes of |J v|² and of its square, each [inputs, layers, T].
     moments = {stack: np.zeros((2, count, len(model.backbone.attentions()[stack]), len(ids)))
                for stack, ids in reading.ids.items()}  # fmt: skip
-    for start in range(0, count * each, rows):
-        token, probe = np.divmod(np.arange(start, min(start + rows, count * each)), each)
-        directions = np.zeros((rows, count, width), np.float32)
-        chosen = random.choice([-1, 1], (len(token), width)) if probes else np.arange(width) == probe[:, None]
+    for start in range(0, count * each, batch_size):
+        token, probe = np.divmod(np.arange(start, min(start + batch_size, count * each)), each)
+        directions = np.zeros((batch_size, count, hidden_size), np.float32)
+        chosen = (
+            random.choice([-1, 1], (len(token), hidden_size)) if probes else np.arange(hidden_size) == probe[:, None]
+        )
         directions[np.arange(len(token)), token] = chosen
         for stack, squares in push(directions).items():
             for power, total in enumerate(moments[stack], 1):
                 np.add.at(total, token, squares[: len(token)].astype(np.float64) ** power)
     if len(moments) > 1:  # the encoder does not depend on the target
         moments["encoder"] = moments["encoder"][:, : len(reading.ids["encoder"])]
-    return {stack: _shares(np.moveaxis(sums, 1, -1) / each, probes) for stack, sums in moments.items()}
+    return {stack: _fractions(np.moveaxis(sums, 1, -1) / each, probes) for stack, sums in moments.items()}
 
 
-def _linearised(model: Task, reading: Reading, rows: int) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
-    """From changes to the inputs [rows, inputs, D], the squared change of each hidden vector [rows, layers, T].
+def _linearised(model: Task, reading: Reading, batch_size: int) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
+    """From changes to the inputs [B, inputs, D], the squared change of each hidden vector [B, layers, T].
 
     A backward pass is linear in what it starts from, so its own gradient is the forward derivative. The model then
     runs once for all the directions, which `ForwardAccumulator` would not allow.
     """
     outputs, stacks = intermediates(model, reading), list(reading.ids)
-    x = tf.repeat(np.concatenate([hidden_states(model, outputs, stack)[0] for stack in stacks])[None], rows, axis=0)
+    x = tf.repeat(
+        np.concatenate([hidden_states(model, outputs, stack)[0] for stack in stacks])[None], batch_size, axis=0
+    )
     with FLOAT32.applied(), tf.GradientTape(watch_accessed_variables=False) as inner:
         inner.watch(x)
         parts = tf.split(x, [len(ids) for ids in reading.ids.values()], axis=1)
@@ -113,14 +119,14 @@ def _linearised(model: Task, reading: Reading, rows: int) -> Callable[[np.ndarra
     return push
 
 
-def _shares(moments: np.ndarray, probes: int | None) -> Attribution:
+def _fractions(moments: np.ndarray, probes: int | None) -> Attribution:
     """From the moments of |J v|². The errors are carried through the root and the division to first order."""
     mean, mean_square = moments
     norms = np.sqrt(mean)
     total = np.maximum(norms.sum(axis=-1, keepdims=True), 1e-30)
-    shares, variance = norms / total, np.zeros_like(norms)
+    fractions, variance = norms / total, np.zeros_like(norms)
     if probes:
         variance = np.maximum(mean_square - mean**2, 0) / (probes - 1) / np.maximum(4 * mean, 1e-60)  # of the norms
     others = np.maximum(variance.sum(axis=-1, keepdims=True) - variance, 0)
-    errors = np.sqrt((1 - shares) ** 2 * variance + shares**2 * others) / total
-    return Attribution(shares.astype(np.float32), errors.astype(np.float32))
+    errors = np.sqrt((1 - fractions) ** 2 * variance + fractions**2 * others) / total
+    return Attribution(fractions.astype(np.float32), errors.astype(np.float32))

@@ -21,8 +21,8 @@ def token_identifiability(
 ) -> dict[str, np.ndarray]:
     """For each layer, how often a hidden vector, mapped back, is nearest to its own among its text's input embeddings.
 
-    Returns the rates [layers] under "cosine" and "l2". The map is fitted on four fifths of the texts, and the rates
-    are for the others. "none" compares the hidden vectors as they are.
+    Returns the accuracies [layers] under "cosine" and "l2". The map is fitted on four fifths of the texts, and
+    scored on the others. "none" compares the hidden vectors as they are.
     """
     readings = read_corpus(model, texts, pairs)
     run, stack = traced_intermediates(model, readings[0]), first_stack(model)
@@ -44,14 +44,14 @@ def identify(states: list[np.ndarray], mapping: Mapping, seed: int = 0) -> dict[
     inputs, edges = np.concatenate([state[0] for state in train]), np.cumsum([state.shape[1] for state in held])[:-1]
     # Least squares on unit vectors finds the direction with the highest mean cosine.
     targets = np.hstack([_unit(inputs), inputs])
-    rates: dict[str, list[float]] = {"cosine": [], "l2": []}
+    accuracies: dict[str, list[float]] = {"cosine": [], "l2": []}
     for layer in range(1, len(states[0])):
         known, unseen = (np.concatenate([state[layer] for state in part]) for part in (train, held))
         guesses = [unseen] * 2 if mapping == "none" else np.hsplit(_predict(mapping, known, targets, unseen, seed), 2)
-        for metric, guess in zip(rates, guesses, strict=True):
+        for metric, guess in zip(accuracies, guesses, strict=True):
             hits = [_is_nearest(own, state[0], metric) for own, state in zip(np.split(guess, edges), held, strict=True)]
-            rates[metric].append(float(np.concatenate(hits).mean()))
-    return {metric: np.array(values) for metric, values in rates.items()}
+            accuracies[metric].append(float(np.concatenate(hits).mean()))
+    return {metric: np.array(values) for metric, values in accuracies.items()}
 
 
 def _predict(mapping: Mapping, known: np.ndarray, targets: np.ndarray, unseen: np.ndarray, seed: int) -> np.ndarray:

@@ -1,13 +1,12 @@
 """Integrated gradients (Sundararajan et al. 2017): which tokens moved a prediction."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from kzoo.analysis.quadrature import integrate_path
 from kzoo.analysis.reading import (
     FLOAT32,
     Reading,
@@ -23,6 +22,8 @@ from kzoo.tasks import Task
 
 STEPS = 32
 _BATCH_TOKENS = 512
+
+_FIRST_PIECES = 4
 
 
 @dataclasses.dataclass(eq=False)
@@ -46,7 +47,7 @@ def integrated_gradients(
 ) -> Influence:
     """Explains the model's own answer or, for a classifier, the given `label`.
 
-    The path runs straight from the embeddings of a row in which padding replaces all but the special tokens.
+    The path runs straight from the embeddings of a sequence in which padding replaces all but the special tokens.
     `steps` is the most points on it at which the gradient is taken.
     """
     return integrate(model, read(model, text, pair), label, steps)
@@ -60,8 +61,8 @@ def integrate(model: Any, reading: Reading, label: str | None, steps: int) -> In
     markers = set(tokenizer.special_ids) - {tokenizer.unknown_id}
     blank = np.where(np.isin(ids, list(markers)), ids, tokenizer.pad_id)
     start, end = (
-        hidden_states(model, intermediates(model, Reading(reading.inputs | {key: row[None]}, {}, 0)), stack)[0]
-        for row in (blank, ids)
+        hidden_states(model, intermediates(model, Reading(reading.inputs | {key: sequence[None]}, {}, 0)), stack)[0]
+        for sequence in (blank, ids)
     )
 
     def points(fractions: np.ndarray) -> Tensor:
@@ -81,14 +82,39 @@ def integrate(model: Any, reading: Reading, label: str | None, steps: int) -> In
     is_loop = not model.backbone.attentions()  # many small ops, which are slow unless they are traced
     spec = tf.TensorSpec([None, *start.shape])
     gradient_at = tf.function(with_gradient, [spec], autograph=False) if is_loop else with_gradient
-    explains, measure = model.explained(ids if reading.written is None else reading.written, ends[1].numpy(), label)
-    rows = max(1, _BATCH_TOKENS // sum(map(len, reading.ids.values())))
+    explains, measure = model.explained(
+        ids if reading.target_ids is None else reading.target_ids, ends[1].numpy(), label
+    )
+    batch_size = max(1, _BATCH_TOKENS // sum(map(len, reading.ids.values())))
 
     def slopes_at(fractions: np.ndarray) -> Iterator[tuple[float, np.ndarray]]:
-        for at in range(0, len(fractions), rows):
-            measured, gradient = gradient_at(points(fractions[at : at + rows]))
+        for at in range(0, len(fractions), batch_size):
+            measured, gradient = gradient_at(points(fractions[at : at + batch_size]))
             slopes = (gradient.numpy() * (end - start)).sum(axis=-1)
             yield from zip(measured.numpy().tolist(), slopes, strict=True)
 
     baseline, value = measure(ends).numpy().tolist()
     return Influence(explains, ids, integrate_path(slopes_at, steps), value, baseline)
+
+
+def integrate_path(evaluate: Callable[[np.ndarray], Iterable[tuple[float, np.ndarray]]], points: int) -> np.ndarray:
+    """The integrals from 0 to 1 of the parts of a function's slope, from at most that many points.
+
+    `evaluate` gives the function's value and those parts at each point. Evenly spread points miss a sudden rise. But
+    the values tell what each piece's parts must add up to, so Simpson's rule halves the piece that misses by most.
+    """
+    found: dict[float, tuple[float, np.ndarray]] = {}
+
+    def visit(positions: list[float]) -> None:
+        found.update(zip(positions, evaluate(np.array(positions)), strict=True))
+
+    visit(np.linspace(0, 1, 2 * min(_FIRST_PIECES, (points - 1) // 2) + 1).tolist())
+    while True:
+        positions = np.array(sorted(found))
+        values, slopes = (np.array(x) for x in zip(*(found[position] for position in positions), strict=True))
+        pieces = np.diff(positions[::2])[:, None] * (slopes[:-1:2] + 4 * slopes[1::2] + slopes[2::2]) / 6
+        first, middle, last = positions[2 * np.abs(pieces.sum(axis=1) - np.diff(values[::2])).argmax() :][:3]
+        halves = [(first + middle) / 2, (middle + last) / 2]
+        if len(found) + 2 > points or not found.keys().isdisjoint(halves):  # a jump is halved until floats run out
+            return pieces.sum(axis=0)
+        visit(halves)

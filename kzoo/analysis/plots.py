@@ -1,4 +1,4 @@
-"""A survey's pictures, each beside the claim that it tests."""
+"""A survey's plots, each beside the claim that it tests."""
 
 import io
 from collections.abc import Iterator
@@ -22,11 +22,11 @@ class Plot(NamedTuple):
 def draw_survey(survey: Survey) -> Iterator[Plot]:
     from matplotlib.figure import Figure  # slow to import
 
-    for draw in (_correlation, _identifiability, _own_share, _distance, _roles):
+    for draw in (_correlation, _identifiability, _own_contribution, _distance, _roles):
         figure = Figure(figsize=(6.4, 3.8), dpi=130, layout="constrained")
-        words, picture = draw(figure.subplots(), survey), io.BytesIO()
-        figure.savefig(picture, format="png")
-        yield Plot(*words, picture.getvalue())
+        words, png = draw(figure.subplots(), survey), io.BytesIO()
+        figure.savefig(png, format="png")
+        yield Plot(*words, png.getvalue())
 
 
 Words = tuple[str, str, str, str]
@@ -49,55 +49,57 @@ def _finish(axes: Any, **settings: Any) -> None:
 
 def _correlation(axes: Any, survey: Survey) -> Words:
     median, lengths = _band(axes, survey.lengths, survey.correlations, "heads"), survey.lengths
-    axes.axvline(survey.head_width, color=_GREY, linestyle="--", label="head width")
+    axes.axvline(survey.head_width, color=_GREY, linestyle="--", label="head size")
     _finish(axes, xlabel="tokens", ylabel="Pearson's r of raw and effective", ylim=(min(0, median.min()), 1.03))
     return (
         "Raw and effective attention",
-        "Brunner et al.: they correlate less as sequences grow past the head's width.",
+        "Brunner et al.: they correlate less as sequences grow past the head size.",
         f"The median head's r is {median[0]:.2f} at {lengths[0]} tokens, and {median[-1]:.2f} at {lengths[-1]}.",
-        "The texts were joined to reach each length, so long rows are not natural documents.",
+        "The texts were joined to reach each length, so long sequences are not natural documents.",
     )
 
 
 def _identifiability(axes: Any, survey: Survey) -> Words:
-    rates, name = survey.identifiability, {"linear": "linear map", "mlp": "MLP", "none": "no map"}[survey.mapping]
-    layers = np.arange(len(rates["l2"]))
+    accuracies, name = survey.identifiability, {"linear": "linear map", "mlp": "MLP", "none": "no map"}[survey.mapping]
+    layers = np.arange(len(accuracies["l2"]))
     for metric, label, colour, marker in (("cosine", "cosine", _BLUE, "o"), ("l2", "L2", _ORANGE, "s")):
-        axes.plot(layers, rates[metric], color=colour, marker=marker, markersize=4, label=f"{label}, {name}")
+        axes.plot(layers, accuracies[metric], color=colour, marker=marker, markersize=4, label=f"{label}, {name}")
         style = {"color": colour, "marker": marker, "markersize": 4, "fillstyle": "none", "linestyle": ":"}
         axes.plot(layers, survey.unmapped[metric], label=f"{label}, no map", **style)
-    _finish(axes, xlabel="layer", ylabel="share of tokens identified", ylim=(0, 1.03))
+    _finish(axes, xlabel="layer", ylabel="fraction of tokens identified", ylim=(0, 1.03))
     return (
         "Token identifiability",
         "Brunner et al.: tokens stay mostly identifiable, less so with depth, and better by angle than by distance.",
-        f"After the last layer, {rates['cosine'][-1]:.1%} are identified by cosine and {rates['l2'][-1]:.1%} by L2 "
+        f"After the last layer, {accuracies['cosine'][-1]:.1%} are identified by cosine "
+        f"and {accuracies['l2'][-1]:.1%} by L2 "
         f"({name}); with no map, {survey.unmapped['cosine'][-1]:.1%} and {survey.unmapped['l2'][-1]:.1%}.",
         f"It is for the held-out fifth of {survey.texts:,} texts. A map fitted on few texts understates it.",
     )
 
 
-def _own_share(axes: Any, survey: Survey) -> Words:
+def _own_contribution(axes: Any, survey: Survey) -> Words:
     median = _band(axes, np.arange(len(survey.own_shares)), survey.own_shares, "tokens")
-    _finish(axes, xlabel="layer", ylabel="a token's share of its own vector", ylim=(0, None))
+    _finish(axes, xlabel="layer", ylabel="fraction of a vector from its own token", ylim=(0, None))
     return (
-        "A token's own share",
-        "Brunner et al.: inputs mix strongly, and a token's share of its own vector falls with depth.",
+        "A token's own contribution",
+        "Brunner et al.: inputs mix strongly, and a token's contribution to its own vector falls with depth.",
         f"The median is {median[0]:.1%} after the first layer, and {median[-1]:.1%} after the last.",
-        f"It is for {survey.own_shares.shape[1]:,} tokens, and shares are smaller in longer texts.",
+        f"It is for {survey.own_shares.shape[1]:,} tokens, and the fractions are smaller in longer texts.",
     )
 
 
 def _distance(axes: Any, survey: Survey) -> Words:
-    shares, last = survey.by_distance, len(survey.by_distance) - 1
+    fractions, last = survey.by_distance, len(survey.by_distance) - 1
     styles = {last // 2: (_GREY, "--"), 0: (_BLUE, "-"), last: (_ORANGE, "-.")}
     for layer, (colour, style) in sorted(styles.items()):
-        axes.plot(np.ma.masked_equal(shares[layer], 0), color=colour, linestyle=style, label=f"layer {layer}")
-    _finish(axes, xlabel="distance in tokens", ylabel="mean share of one input", yscale="log")
-    near, far = min(1, shares.shape[1] - 1), shares.shape[1] // 2
+        axes.plot(np.ma.masked_equal(fractions[layer], 0), color=colour, linestyle=style, label=f"layer {layer}")
+    _finish(axes, xlabel="distance in tokens", ylabel="mean fraction from one input", yscale="log")
+    near, far = min(1, fractions.shape[1] - 1), fractions.shape[1] // 2
     return (
-        "Share by distance",
+        "Contribution by distance",
         "Brunner et al.: the context that is mixed in stays mostly local.",
-        f"After the last layer a neighbour has {shares[-1, near]:.1%}, and a token {far} away {shares[-1, far]:.1%}.",
+        f"After the last layer a neighbour contributes {fractions[-1, near]:.1%}, "
+        f"and a token {far} away {fractions[-1, far]:.1%}.",
         "The greatest distances are mostly those to the special tokens at a text's ends.",
     )
 

@@ -10,10 +10,9 @@ import numpy as np
 
 from kzoo.analysis.attribution import Attribution, attribute
 from kzoo.analysis.influence import STEPS, Influence, integrate
-from kzoo.analysis.labels import Labels, label_tokens
 from kzoo.analysis.maps import AttentionMap, maps_of
 from kzoo.analysis.page import render
-from kzoo.analysis.reading import first_stack, intermediates, read, require_text_model
+from kzoo.analysis.reading import Labels, first_stack, intermediates, label_tokens, read, require_text_model
 from kzoo.analysis.survey import Survey
 from kzoo.analysis.views import View, views_of
 from kzoo.io.storage.manifest import refuse_to_replace
@@ -40,7 +39,7 @@ class Report:
 
     @property
     def alignment(self) -> np.ndarray | None:
-        """A translator's attention to the source, as the mean of each layer's heads: [layers, written, source]."""
+        """A translator's attention to the source, as the mean of each layer's heads: [layers, target, source]."""
         if "alignment" in self.views:
             return self.views["alignment"].weights[None]
         cross = self.attention.get("cross")
@@ -103,7 +102,7 @@ def explain(
     A recurrent model has `views` in place of the first three.
 
     Args:
-        pair: an encoder's second text, or a translator's target. A translator otherwise writes its own.
+        pair: an encoder's second text, or a translator's target. A translator otherwise generates its own.
         max_tokens: a longer text is cut here, or at the model's `seq_len`, and the page says so. By default 128 for a
             Transformer, whose attribution takes time with the square of that.
         probes: as for `hidden_attribution`. 0 leaves that out, which saves most of the time.

@@ -19,7 +19,7 @@ from kzoo.tasks import Task
 
 log = logging.getLogger("kzoo")
 
-_LENGTHS = (0.5, 1, 1.25, 1.5, 2, 3, 4, 8)  # in head widths
+_LENGTHS = (0.5, 1, 1.25, 1.5, 2, 3, 4, 8)  # in multiples of the head size
 _SAMPLES, _QUERIES = 3, 16  # for each length; from each sample
 _ATTRIBUTED_TOKENS, _PROBES = 128, 2
 
@@ -42,7 +42,7 @@ class Survey:
     def arrays(self) -> dict[str, np.ndarray]:
         arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
         for name in ("identifiability", "unmapped"):
-            arrays |= {f"{name}.{metric}": rates for metric, rates in getattr(self, name).items()}
+            arrays |= {f"{name}.{metric}": values for metric, values in getattr(self, name).items()}
         for name in ("confidence", "offset", "offset_share", "rare_share", "rare_chance"):
             arrays[f"roles.{name}"] = np.array([getattr(role, name) for role in self.roles])
         for name in self.roles[0].relations:
@@ -113,7 +113,7 @@ def _shortened(reading: Reading) -> Reading:
 def _by_length(
     model: Any, readings: list[Reading], run: Callable[[Reading], dict[str, np.ndarray]], head_width: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Single texts are seldom longer than a head is wide, so they are joined into rows of each length."""
+    """Single texts are seldom longer than the head size, so they are joined into sequences of each length."""
     stack = first_stack(model)
     ids = np.concatenate([reading.ids[stack] for reading in readings])
     stream = itertools.cycle(ids[~np.isin(ids, model.tokenizer.special_ids)].tolist())

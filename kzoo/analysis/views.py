@@ -22,7 +22,7 @@ class View:
 
 def views_of(model: Any, reading: Reading, outputs: dict[str, np.ndarray]) -> dict[str, View]:
     """From the backbone's intermediates, under their names."""
-    rows = "encoder" if reading.written is None else "written"
+    rows = "encoder" if reading.target_ids is None else "written"
     views = {
         name: View(outputs[name], rows=rows if outputs[name].ndim == 2 else None) for name in _MAPS if name in outputs
     }
@@ -30,13 +30,13 @@ def views_of(model: Any, reading: Reading, outputs: dict[str, np.ndarray]) -> di
         views["word_weights"].sentences = outputs["sentence_ids"]
         views["sentence_weights"] = View(outputs["sentence_weights"], sentences=outputs["sentence_ids"])
     if "copying" in outputs:
-        views["copied"] = View(_copied_shares(reading, outputs), over="written")
+        views["copied"] = View(_copied_fractions(reading, outputs), over="written")
     with FLOAT32.applied():
         return views | {name: View(x) for name, x in model.attention_views(outputs["sequence_output"]).items()}
 
 
-def _copied_shares(reading: Any, outputs: dict[str, np.ndarray]) -> np.ndarray:
-    """The share of each written token's probability that came from the source."""
-    on_same_word = (outputs["alignment"] * (reading.written[:, None] == reading.shown("encoder"))).sum(axis=1)
-    probabilities = np.exp(outputs["log_probs"][np.arange(len(reading.written)), reading.written])
+def _copied_fractions(reading: Any, outputs: dict[str, np.ndarray]) -> np.ndarray:
+    """The fraction of each generated token's probability that came from the source."""
+    on_same_word = (outputs["alignment"] * (reading.target_ids[:, None] == reading.shown("encoder"))).sum(axis=1)
+    probabilities = np.exp(outputs["log_probs"][np.arange(len(reading.target_ids)), reading.target_ids])
     return np.minimum(outputs["copying"] * on_same_word / probabilities, 1)

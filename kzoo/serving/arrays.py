@@ -1,4 +1,4 @@
-"""The inputs of a model that reads pictures or vectors, and the signatures of a task on such an encoder."""
+"""The inputs of a model that reads images or vectors, and the signatures of a task on such an encoder."""
 
 import dataclasses
 import math
@@ -21,7 +21,7 @@ Finish = Callable[[Outputs], Outputs]
 
 
 @dataclasses.dataclass(frozen=True)
-class PictureLimits(Limits):
+class ImageLimits(Limits):
     def by_name(self) -> dict[str, int]:
         limits = {"max_pixels": pixels.MAX_PIXELS, "max_new_tokens": self.max_new_tokens}
         return {name: limit for name, limit in limits.items() if limit}
@@ -33,9 +33,9 @@ class Feed:
 
     specs: dict[str, tf.TensorSpec]
     read: Callable[..., tuple[Tensor, Finish]]  # gives a batch as `spec_for` has it, and what finishes its answers
-    rows: list[Any]  # examples, for `infer`
+    samples: list[Any]  # for `infer`
     example: Arrays  # the same, as a request
-    longest: Arrays  # one row at the limits
+    longest: Arrays  # one example at the limits
 
 
 def feed_for(model: Any, examples: Any, limits: Limits) -> Feed:
@@ -45,10 +45,10 @@ def feed_for(model: Any, examples: Any, limits: Limits) -> Feed:
         examples = random.normal(size=(_EXAMPLES, 5, config.features))
     elif examples is None:
         examples = random.integers(256, size=(_EXAMPLES, *config.size, 3), dtype=np.uint8)
-    (rows,), faults = columns_for(config, examples, None)
-    if faults or not rows:
-        raise InputError(f"There are {'unreadable' if faults else 'no'} examples. Give sound ones, or leave them out.")
-    return _vectors(rows, config.features, limits.seq_len) if are_vectors else _pictures(rows, config.size)
+    (samples,), errors = columns_for(config, examples, None)
+    if errors or not samples:
+        raise InputError(f"There are {'unreadable' if errors else 'no'} examples. Give valid ones, or leave them out.")
+    return _vectors(samples, config.features, limits.seq_len) if are_vectors else _images(samples, config.size)
 
 
 def array_service(model: Any, limits: Limits, feed: Feed) -> Service:
@@ -58,10 +58,10 @@ def array_service(model: Any, limits: Limits, feed: Feed) -> Service:
         return with_classes(model, finish(answer), tf.size(answer["is_cut"]))
 
     signatures = {DEFAULT: Signature(serve, feed.specs, feed.example)}
-    return Service(limits, signatures, DEFAULT, lambda: model.infer(feed.rows), model.result, feed.longest)
+    return Service(limits, signatures, DEFAULT, lambda: model.infer(feed.samples), model.result, feed.longest)
 
 
-def _pictures(rows: list[np.ndarray], size: tuple[int, ...]) -> Feed:
+def _images(samples: list[np.ndarray], size: tuple[int, ...]) -> Feed:
     name, frames = "frame_bytes" if len(size) == 3 else "image_bytes", size[:-2]
 
     def read(**inputs: Tensor) -> tuple[Tensor, Finish]:
@@ -69,7 +69,7 @@ def _pictures(rows: list[np.ndarray], size: tuple[int, ...]) -> Feed:
         is_read = tf.reduce_all(tf.reshape(states == pixels.READ, [-1, math.prod(frames)]), axis=1)
 
         def finish(answers: Outputs) -> Outputs:
-            """An unreadable picture gets zeros and empty strings, in place of the answer to a black one."""
+            """An unreadable image gets zeros and empty strings, in place of the answer to a black one."""
             kept = {key: tf.transpose(x) for key, x in answers.items() if key != "is_cut"}
             kept = {key: tf.transpose(tf.where(is_read, x, tf.zeros_like(x))) for key, x in kept.items()}
             return kept | {"is_unreadable": ~is_read}
@@ -78,20 +78,20 @@ def _pictures(rows: list[np.ndarray], size: tuple[int, ...]) -> Feed:
 
     side = int(pixels.MAX_PIXELS**0.5)
     largest = tf.io.encode_png(tf.zeros([side, side, 1], tf.uint8), compression=1).numpy()
-    example = np.array([tf.io.encode_png(row).numpy() for row in rows], object)
+    example = np.array([tf.io.encode_png(row).numpy() for row in samples], object)
     specs = {name: tf.TensorSpec([None, *frames], tf.string)}
-    return Feed(specs, read, rows, {name: example}, {name: np.resize(np.array([largest], object), (1, *frames))})
+    return Feed(specs, read, samples, {name: example}, {name: np.resize(np.array([largest], object), (1, *frames))})
 
 
-def _vectors(rows: list[np.ndarray], features: int, seq_len: int) -> Feed:
+def _vectors(samples: list[np.ndarray], features: int, seq_len: int) -> Feed:
     def read(vectors: Tensor, length: Tensor) -> tuple[Tensor, Finish]:
         vectors = tf.where(tf.math.is_finite(vectors), vectors, 0.0)
         return tf.ragged.boolean_mask(vectors, tf.range(tf.shape(vectors)[1]) < length[:, None]), dict
 
-    def request(rows: list[np.ndarray]) -> Arrays:
-        lengths = np.array([len(row) for row in rows], np.int32)
-        padded = [np.pad(row, [(0, max(1, *lengths) - len(row)), (0, 0)]) for row in rows]
+    def request(samples: list[np.ndarray]) -> Arrays:
+        lengths = np.array([len(row) for row in samples], np.int32)
+        padded = [np.pad(row, [(0, max(1, *lengths) - len(row)), (0, 0)]) for row in samples]
         return {"vectors": np.array(padded, np.float32), "length": lengths}
 
     specs = {"vectors": tf.TensorSpec([None, None, features]), "length": tf.TensorSpec([None], tf.int32)}
-    return Feed(specs, read, rows, request(rows), request([np.ones((seq_len, features))]))
+    return Feed(specs, read, samples, request(samples), request([np.ones((seq_len, features))]))

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,26 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.serving import session
-from kzoo.serving.server_ops import foreign_ops
 from kzoo.serving.service import DEFAULT, Arrays, Service
 
-_ROWS = 32  # in a request
+_BATCH_SIZE = 32  # examples in a request
 
 Request = tuple[str, Arrays, int]  # the signature, its inputs, and how often to send it
+
+# The ops of TensorFlow Text that Serving 2.18 to 2.20 all link.
+TEXT_OPS = frozenset(
+    """
+    CaseFoldUTF8 ConstrainedSequence FastBertNormalize FastWordpieceTokenizeWithOffsets FindSourceOffsets
+    MaxSpanningTree NormalizeUTF8 NormalizeUTF8WithOffsetsMap PhraseTokenize RegexSplitWithOffsets RougeL
+    SentenceFragments SentenceFragmentsV2 SentencepieceDetokenizeOp SentencepieceIdToStringOp SentencepieceOp
+    SentencepieceStringToIdOp SentencepieceTokenizeOp SentencepieceTokenizeWithOffsetsOp SentencepieceVocabSizeOp
+    SplitMergeTokenizeWithOffsets TFText>BoiseTagsToOffsets TFText>ByteSplitByOffsets TFText>ByteSplitWithOffsets
+    TFText>FastSentencepieceDetokenize TFText>FastSentencepieceTokenize TFText>FastWordpieceDetokenize
+    TFText>NgramsStringJoin TFText>OffsetsToBoiseTags TFText>PhraseDetokenize
+    TFText>WhitespaceTokenizeWithOffsetsV2 TokenizerFromLogits UnicodeScriptTokenizeWithOffsets
+    WhitespaceTokenizeWithOffsets WordpieceTokenizeWithOffsets
+    """.split()  # noqa: SIM905
+)
 
 
 class ExportError(RuntimeError):
@@ -33,14 +47,14 @@ class Drift:
 
     rows: int
     changed_rows: int  # whose label, text or span differs
-    largest: float  # the greatest difference in a number, over the other rows
+    largest: float  # the greatest difference in a number, over the other examples
 
 
 @dataclasses.dataclass(frozen=True)
 class Checked:
     results: list[Any]
     seconds: float  # for a request of one example
-    longest_seconds: float  # for one row that reaches every limit
+    longest_seconds: float  # for one example that reaches every limit
 
 
 def run_elsewhere(jobs: dict[str, list[Request]], python: str = sys.executable) -> list[dict[str, Any]]:
@@ -69,7 +83,7 @@ def run_elsewhere(jobs: dict[str, list[Request]], python: str = sys.executable) 
 
 
 def check(folder: str, service: Service, xla: bool) -> Checked:
-    """Sends each signature its example, which is also its warm-up, and then the longest row that there can be."""
+    """Sends each signature its example, which is also its warm-up, and then the longest input that there can be."""
     examples = {name: signature.example for name, signature in service.signatures.items()}
     requests = [(name, _in_batches(example)[0], 1) for name, example in examples.items() if name != service.checked]
     compared = slice(len(requests), -2)
@@ -89,8 +103,8 @@ def check(folder: str, service: Service, xla: bool) -> Checked:
 
 
 def _in_batches(example: Arrays) -> list[Arrays]:
-    starts = range(0, len(next(iter(example.values()))), _ROWS)
-    return [{name: x[at : at + _ROWS] for name, x in example.items()} for at in starts]
+    starts = range(0, len(next(iter(example.values()))), _BATCH_SIZE)
+    return [{name: x[at : at + _BATCH_SIZE] for name, x in example.items()} for at in starts]
 
 
 def results_here(service: Service, function: Callable) -> list[Any]:
@@ -118,7 +132,7 @@ def require_same(found: list[Any], expected: list[Any], tolerance: float) -> Non
 
 
 def _distances(a: Any, b: Any) -> Iterator[float]:
-    """Infinite for anything but finite numbers that differs. A number above 1 counts by its share."""
+    """Numbers above 1 are compared by their relative difference. Any other difference is infinite."""
     if isinstance(b, dict) and a.keys() >= b.keys():
         for name in b:
             yield from _distances(a[name], b[name])
@@ -129,3 +143,8 @@ def _distances(a: Any, b: Any) -> Iterator[float]:
         yield float(np.max(np.abs(np.subtract(a, b)) / np.maximum(np.abs(b), 1), initial=0))
     else:
         yield 0.0 if np.array_equal(a, b) else np.inf
+
+
+def foreign_ops(ops: Iterable[str]) -> list[str]:
+    """The ops that would fail in the server, which has no Python."""
+    return sorted(op for op in ops if "PyFunc" in op or not (op in TEXT_OPS or hasattr(tf.raw_ops, op)))

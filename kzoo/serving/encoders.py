@@ -27,30 +27,30 @@ def encoder_service(model: Any, limits: Limits, texts: list[str], pairs: list[st
 
     def from_ids(token_ids: Tensor, length: Tensor) -> Outputs:
         size = tokenizer.vocab_size if tokenizer else model.backbone.config.vocab_size
-        rows = safe_ids(token_ids, length, size, (tokenizer and tokenizer.unknown_id) or 0)
-        lengths = tf.cast(rows.row_lengths(), tf.int32)
-        width = tf.clip_by_value(tf.reduce_max(lengths), 1, limits.seq_len)
-        ids = rows.to_tensor(shape=tf.stack([-1, width]))
-        inputs = {"token_ids": ids, "padding_mask": tf.sequence_mask(lengths, width)}
+        sequences = safe_ids(token_ids, length, size, (tokenizer and tokenizer.unknown_id) or 0)
+        lengths = tf.cast(sequences.row_lengths(), tf.int32)
+        padded_length = tf.clip_by_value(tf.reduce_max(lengths), 1, limits.seq_len)
+        ids = sequences.to_tensor(shape=tf.stack([-1, padded_length]))
+        inputs = {"token_ids": ids, "padding_mask": tf.sequence_mask(lengths, padded_length)}
         if tokenizer and tokenizer.conventions.marks_segments:
-            ends = (ids == tokenizer.end_id) & (tf.range(width) > 0)  # the start token may be the same one
+            ends = (ids == tokenizer.end_id) & (tf.range(padded_length) > 0)  # the start token may be the same one
             ends_before = tf.cumsum(tf.cast(ends, tf.int32), axis=1, exclusive=True)
             inputs["segment_ids"] = tf.minimum(ends_before, 1)
         return with_classes(model, model.answer_ids(inputs) | {"is_cut": lengths > limits.seq_len}, tf.size(length))
 
     if tokenizer is None:
-        rows = [[0, 1, 2]]
+        sequences = [[0, 1, 2]]
         return Service(
             limits,
-            {DEFAULT: Signature(from_ids, IDS, ids_example(rows))},
+            {DEFAULT: Signature(from_ids, IDS, ids_example(sequences))},
             DEFAULT,
             lambda: [
-                {name: x[0].numpy() for name, x in from_ids(*map(tf.constant, ids_example(rows).values())).items()}
+                {name: x[0].numpy() for name, x in from_ids(*map(tf.constant, ids_example(sequences).values())).items()}
             ],
         )
-    rows = [[tokenizer.start_id, *ids[:3], tokenizer.end_id] for ids in tokenizer.encode(texts[:2])]
+    sequences = [[tokenizer.start_id, *ids[:3], tokenizer.end_id] for ids in tokenizer.encode(texts[:2])]
     (first, names), *others = model.serving_inputs().items()
-    signatures = {first: from_texts(names), "token_ids": Signature(from_ids, IDS, ids_example(rows))}
+    signatures = {first: from_texts(names), "token_ids": Signature(from_ids, IDS, ids_example(sequences))}
     signatures |= {name: from_texts(names) for name, names in others}
     checked = next((name for name, names in others if prefers_pairs and len(names) == 2), first)
     columns = [texts, pairs][: len(signatures[checked].specs)]

@@ -1,9 +1,11 @@
 """Saves a model's signatures, checks them, and publishes the next version."""
 
+import dataclasses
 import json
 import logging
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -13,9 +15,9 @@ from kzoo.errors import InputError, require_seq_len
 from kzoo.io.storage.writing import os_errors
 from kzoo.mode import Mode
 from kzoo.serving import checking, server_files, versions
-from kzoo.serving.arrays import PictureLimits, array_service, feed_for
+from kzoo.serving.arrays import ImageLimits, array_service, feed_for
+from kzoo.serving.checking import Drift
 from kzoo.serving.encoders import encoder_service
-from kzoo.serving.exported import Exported
 from kzoo.serving.generators import generator_service
 from kzoo.serving.guards import Limits
 from kzoo.serving.own_models import own_service
@@ -40,6 +42,34 @@ _TEXTS = [
 _PAIRS = ["Anna Meyer flew from Paris to Oslo in May.", "The plot was thin.", "Nobody came.", ""]
 
 
+@dataclasses.dataclass(frozen=True)
+class Exported:
+    """What an export wrote and measured. `print` it for a report."""
+
+    path: Path
+    version: int
+    size: int  # in bytes
+    float32_size: int  # of the model's weights
+    seconds: float  # for a request of one example, on this machine's CPU
+    longest_seconds: float  # for one example that reaches every limit
+    drift: Drift
+    limits: dict[str, int]
+    docker: str
+    curl: str
+
+    def __str__(self) -> str:
+        drift, fraction = self.drift, self.size / max(1, self.float32_size)
+        return (
+            f"Version {self.version} is in {self.path}\n"
+            f"  size:    {self.size / 1e6:,.1f} MB, {fraction:.2f} of the weights in float32\n"
+            f"  speed:   {1000 * self.seconds:,.1f} ms for one example, {self.longest_seconds:,.2f} s at the limits\n"
+            f"  answers: {drift.changed_rows} of {drift.rows} differ from the model's in float32; "
+            f"numbers moved by {drift.largest:.1g} at most\n"
+            f"  limits:  {', '.join(f'{name} {value:,}' for name, value in self.limits.items())}\n\n"
+            f"Serve it, and ask it:\n\n{self.docker}\n\n{self.curl}"
+        )
+
+
 def export(
     model: keras.Model,
     path: str | os.PathLike,
@@ -60,9 +90,9 @@ def export(
 
     Args:
         precision: "float32" or "bfloat16", whatever the model was trained in.
-        int8: stores large matrices as int8. The server widens them as it loads.
+        int8: stores large matrices as int8. The server dequantizes them as it loads.
         xla: compiles the backbone, for a server that is started with XLA.
-        seq_len: the most tokens that a row reads at once. By default the model's, up to 1,024.
+        seq_len: the most tokens that the model reads at once. By default the model's, up to 1,024.
         max_new_tokens: the most that a request can ask for. By default 256, or the model's own if that is more.
         examples: inputs as for `infer`, to check the export and to measure it on.
         tokenizer: for a Keras model of your own. It fills `token_ids`, `padding_mask` and `segment_ids`.
@@ -117,7 +147,7 @@ def export(
     server_files.register(base)
     if checked.longest_seconds > _TIMEOUT_SECONDS:
         log.warning(
-            "The longest row took %.0f s here, and REST requests time out after %d. Lower the limits.",
+            "The longest input took %.0f s here, and REST requests time out after %d. Lower the limits.",
             checked.longest_seconds,
             _TIMEOUT_SECONDS,
         )
@@ -167,5 +197,5 @@ def _limits(model: Any, seq_len: int | None, max_new_tokens: int | None) -> Limi
     if model.generates:
         own = model.decoding.get("max_new_tokens") or (0 if model.continues_text else seq_len)
         max_new_tokens = max_new_tokens or max(_MOST_NEW_TOKENS, own)
-    kind = PictureLimits if model.backbone.config.reads in ("images", "clips") else Limits
+    kind = ImageLimits if model.backbone.config.reads in ("images", "clips") else Limits
     return kind(seq_len, model.windows, max_new_tokens)

@@ -1,4 +1,4 @@
-"""The signatures of generative tasks. All of them call one function, which takes options for each row."""
+"""The signatures of generative tasks. All of them call one function, which takes options for each example."""
 
 import dataclasses
 from collections.abc import Callable
@@ -36,8 +36,8 @@ def generator_service(model: Any, limits: Limits, texts: Any, trace: Tracer) -> 
         own = {"top_k": stored.top_k, "top_p": stored.top_p}
         own["seed"] = None if stored.seed is None else stored.seed % (2**31 - 1) + 1  # 0 would be a fresh one
         own["temperature"] = (stored.temperature or 1.0) if stored.samples else 0.0
-        rows = [tf.shape(ids)[0] if isinstance(ids, tf.Tensor) else ids.nrows()]
-        options = {name: tf.fill(rows, tf.constant(own.get(name) or 0, dtype)) for name, dtype in _OPTIONS.items()}
+        shape = [tf.shape(ids)[0] if isinstance(ids, tf.Tensor) else ids.nrows()]
+        options = {name: tf.fill(shape, tf.constant(own.get(name) or 0, dtype)) for name, dtype in _OPTIONS.items()}
         return generate(_parts(ids), options | given)
 
     def from_text(text: Tensor, **options: Tensor) -> Outputs:
@@ -56,19 +56,13 @@ def generator_service(model: Any, limits: Limits, texts: Any, trace: Tracer) -> 
         return generated(safe_ids(token_ids, length, tokenizer.vocab_size, stand_in), {})
 
     if isinstance(texts, Feed):
-        serve, inputs, example, rows, longest, others = (
-            from_images,
-            texts.specs,
-            texts.example,
-            texts.rows,
-            texts.longest,
-            {},
-        )
+        serve: Callable[..., Outputs] = from_images
+        inputs, example, samples, longest, others = texts.specs, texts.example, texts.samples, texts.longest, {}
     else:
-        serve, inputs, example, rows, longest = from_text, {"text": TEXT}, {"text": strings(texts)}, texts, {}  # type: ignore[assignment]
+        serve, inputs, example, samples, longest = from_text, {"text": TEXT}, {"text": strings(texts)}, texts, {}
         others = {"token_ids": Signature(from_ids, IDS, ids_example(tokenizer.encode(texts[:1])))}
     briefly = min(_CHECKED_TOKENS, limits.max_new_tokens or _CHECKED_TOKENS)
-    options = {name: np.zeros(len(rows), dtype.as_numpy_dtype) for name, dtype in _OPTIONS.items()}
+    options = {name: np.zeros(len(samples), dtype.as_numpy_dtype) for name, dtype in _OPTIONS.items()}
     options["max_new_tokens"] += briefly
     specs = {name: tf.TensorSpec([None], dtype) for name, dtype in _OPTIONS.items()}
     signatures = {
@@ -81,7 +75,7 @@ def generator_service(model: Any, limits: Limits, texts: Any, trace: Tracer) -> 
         limits,
         signatures,
         "with_options",
-        lambda: model.infer(rows, max_new_tokens=briefly, **search),
+        lambda: model.infer(samples, max_new_tokens=briefly, **search),
         lambda row: {"text": row["text"].decode(), "score": float(row["score"])},
         longest,
     )
@@ -99,7 +93,7 @@ def _joined(parts: list[Tensor]) -> Any:
 
 
 def _generate(model: Any, stored: Options, limits: Limits, ids: tf.RaggedTensor, given: Outputs) -> Outputs:
-    """A value out of range, or NaN, counts as 0. Rows that sample are searched apart from those that have beams."""
+    """A value out of range, or NaN, counts as 0. Sampling and beam search run on separate parts of the batch."""
     usual = model.default_limits(ids) if stored.max_new_tokens is None else stored.max_new_tokens
     most = tf.minimum(tf.where(given["max_new_tokens"] > 0, given["max_new_tokens"], usual), limits.max_new_tokens)
     samples, top_k, top_p = given["temperature"] > 0, given["top_k"], given["top_p"]
@@ -112,9 +106,11 @@ def _generate(model: Any, stored: Options, limits: Limits, ids: tf.RaggedTensor,
         "seed": tf.where(given["seed"] > 0, tf.cast(given["seed"], tf.int64), fresh),
     }
 
-    def search(rows: Tensor, by_row: Outputs, beams: int) -> Outputs:
-        options = dataclasses.replace(stored, beams=beams, **{name: tf.gather(x, rows) for name, x in by_row.items()})
-        found = model.search(tf.gather(ids, rows), options)
+    def search(indices: Tensor, by_example: Outputs, beams: int) -> Outputs:
+        options = dataclasses.replace(
+            stored, beams=beams, **{name: tf.gather(x, indices) for name, x in by_example.items()}
+        )
+        found = model.search(tf.gather(ids, indices), options)
         token_ids = found["token_ids"][:, 0]
         token_ids = tf.pad(token_ids, [[0, 0], [0, tf.reduce_max(most) - tf.shape(token_ids)[1]]], constant_values=-1)
         return {
@@ -127,20 +123,20 @@ def _generate(model: Any, stored: Options, limits: Limits, ids: tf.RaggedTensor,
     if stored.beams == 1:
         found = search(tf.range(tf.size(most)), sampling, 1)
     else:
-        rows = tf.dynamic_partition(tf.range(tf.size(most)), tf.cast(samples, tf.int32), 2)
+        indices = tf.dynamic_partition(tf.range(tf.size(most)), tf.cast(samples, tf.int32), 2)
         parts = [
             _unless_empty(
-                rows[0], tf.reduce_max(most), lambda: search(rows[0], {"max_new_tokens": most}, stored.beams)
+                indices[0], tf.reduce_max(most), lambda: search(indices[0], {"max_new_tokens": most}, stored.beams)
             ),
-            _unless_empty(rows[1], tf.reduce_max(most), lambda: search(rows[1], sampling, 1)),
+            _unless_empty(indices[1], tf.reduce_max(most), lambda: search(indices[1], sampling, 1)),
         ]
-        order = tf.math.invert_permutation(tf.concat(rows, 0))
+        order = tf.math.invert_permutation(tf.concat(indices, 0))
         found = {name: tf.gather(tf.concat([part[name] for part in parts], 0), order) for name in parts[0]}
     return found | {"token_ids": found["token_ids"][:, : tf.maximum(tf.reduce_max(found["length"]), 1)]}
 
 
-def _unless_empty(rows: Tensor, width: Tensor, search: Callable[[], Outputs]) -> Outputs:
-    nothing = {"token_ids": tf.zeros([0, width], tf.int32), "length": tf.zeros([0], tf.int32)}
+def _unless_empty(indices: Tensor, length: Tensor, search: Callable[[], Outputs]) -> Outputs:
+    nothing = {"token_ids": tf.zeros([0, length], tf.int32), "length": tf.zeros([0], tf.int32)}
     return tf.cond(
-        tf.size(rows) > 0, search, lambda: nothing | {"score": tf.zeros([0]), "is_cut": tf.zeros([0], tf.bool)}
+        tf.size(indices) > 0, search, lambda: nothing | {"score": tf.zeros([0]), "is_cut": tf.zeros([0], tf.bool)}
     )

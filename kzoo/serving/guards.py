@@ -1,4 +1,4 @@
-"""What keeps any row from failing a batch, and any reply from spoiling JSON."""
+"""Guards that keep an example from failing its batch, and a reply from being invalid JSON."""
 
 import dataclasses
 from collections.abc import Callable
@@ -16,7 +16,7 @@ Outputs = dict[str, Tensor]
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    """Fixed at export. Between them they bound a row's time and memory."""
+    """These are fixed at export. Together they bound the time and memory that an example takes."""
 
     seq_len: int
     windows: int = 1
@@ -36,31 +36,31 @@ def cut_text(text: Tensor, limits: Limits, keep_end: bool = False) -> tuple[Tens
 
 
 def safe_ids(ids: Tensor, length: Tensor, vocab_size: int, stand_in: int) -> tf.RaggedTensor:
-    """Each row up to its `length`, which is brought into range, with `stand_in` for an id that is not."""
+    """Cuts each sequence to its `length`, and replaces any id outside the vocabulary with `stand_in`."""
     ids = tf.where((ids >= 0) & (ids < vocab_size), ids, stand_in)
     return tf.ragged.boolean_mask(ids, tf.range(tf.shape(ids)[1]) < length[:, None])
 
 
-def with_classes(model: Any, outputs: Outputs, rows: Tensor) -> Outputs:
-    """Beside numbers for each class, their names."""
+def with_classes(model: Any, outputs: Outputs, batch_size: Tensor) -> Outputs:
+    """Adds the names of the classes to outputs that have a number for each."""
     is_by_class = model.labels and outputs.keys() & {"probabilities", "logits"}
-    return outputs | ({"classes": tf.tile([list(model.labels)], [rows, 1])} if is_by_class else {})
+    return outputs | ({"classes": tf.tile([list(model.labels)], [batch_size, 1])} if is_by_class else {})
 
 
-def guarded(function: Callable[..., Outputs], rows_for: Callable[[Tensor], Tensor]) -> Callable[..., Outputs]:
-    """`function` on as many rows as `rows_for` says, since many ops fail on none, with outputs that REST can send."""
+def guarded(function: Callable[..., Outputs], padded_size: Callable[[Tensor], Tensor]) -> Callable[..., Outputs]:
+    """Pads the batch to `padded_size`, since many ops fail on an empty one, and gives outputs that REST can send."""
 
     def call(**inputs: Tensor) -> Outputs:
-        rows = tf.shape(next(iter(inputs.values())))[0]
-        # Copies of the first row fill up, since a blank prompt might write for longer than any real one.
-        places = tf.pad(tf.range(rows), [[0, rows_for(rows) - rows]])
+        batch_size = tf.shape(next(iter(inputs.values())))[0]
+        # The padding copies the first example, since a blank prompt might generate for longer than any real one.
+        indices = tf.pad(tf.range(batch_size), [[0, padded_size(batch_size) - batch_size]])
 
         def filled(x: Tensor) -> Tensor:
             blank = tf.zeros(tf.concat([[1], tf.shape(x)[1:]], 0), x.dtype)
-            return tf.ensure_shape(tf.gather(tf.concat([x, blank], 0), places), x.shape)
+            return tf.ensure_shape(tf.gather(tf.concat([x, blank], 0), indices), x.shape)
 
         outputs = function(**{name: filled(x) for name, x in inputs.items()})
-        return {name: _for_json(name, x)[:rows] for name, x in outputs.items()}
+        return {name: _for_json(name, x)[:batch_size] for name, x in outputs.items()}
 
     return call
 
@@ -68,7 +68,7 @@ def guarded(function: Callable[..., Outputs], rows_for: Callable[[Tensor], Tenso
 def _for_json(name: str, x: Tensor) -> Tensor:
     if not isinstance(x, tf.Tensor) or x.shape.rank == 0 or name.endswith("_bytes"):
         raise InputError(
-            f"The server cannot send the output {name}. It must be dense, have rows, and not end in _bytes."
+            f"The server cannot send the output {name}. It must be dense, have a batch axis, and not end in _bytes."
         )
     if x.dtype.is_floating:
         x = tf.cast(x, tf.float32)

@@ -41,7 +41,7 @@ def own_service(
         raise InputError(f"The tokenizer fills the input named token_ids, and the model's are: {', '.join(declared)}.")
     fixed = declared["token_ids"].shape[1] if tokenizer else None
     if fixed and seq_len not in (None, fixed):
-        raise InputError(f"The model takes rows of {fixed} tokens, so seq_len cannot be {seq_len}.")
+        raise InputError(f"The model takes sequences of {fixed} tokens, so seq_len cannot be {seq_len}.")
     limits = (Limits if tokenizer else _WithoutTokens)(fixed or seq_len or DEFAULT_SEQ_LEN)
     names = ["text", "text_pair"][: len(columns) * bool(tokenizer)]
     passed = {
@@ -56,8 +56,8 @@ def own_service(
             raise InputError(f"A signature cannot have an input named {name!r}. Use letters, digits and _.")
         if not spec.shape[1:].is_fully_defined():
             raise InputError(
-                f"The input {name} has a free size, which the server's batcher would pad with another row's values. "
-                "Fix its shape, or give a tokenizer if it holds token ids."
+                f"The input {name} has a free size, which the server's batcher would pad with another example's "
+                "values. Fix its shape, or give a tokenizer if it holds token ids."
             )
     example = {name: _example(spec, columns[0]) for name, spec in passed.items()} | dict(
         zip(names, map(strings, columns), strict=False)
@@ -69,10 +69,10 @@ def own_service(
         if tokenizer:
             kept, were_longer = zip(*(cut_text(given[name], limits) for name in names), strict=True)
             ids, pair_ids = (*map(tokenizer, kept), None)[:2]
-            rows = classifier_inputs(
+            encoded = classifier_inputs(
                 tokenizer, ids, pair_ids, limits.seq_len, multiple=limits.seq_len if pads_fully else 1
             )
-            given = given | rows
+            given = given | encoded
             extra["is_cut"] = tf.reduce_any([is_cut(tokenizer, ids, pair_ids, limits.seq_len, 1), *were_longer], 0)
         values = {
             name: tf.ensure_shape(tf.cast(given[name], x.dtype), [None, *x.shape[1:]]) for name, x in declared.items()
@@ -89,7 +89,7 @@ def own_service(
     )
     if pads_fully and not fixed:
         log.warning(
-            "Padding changes this model's answers, so each row is padded to %d tokens, as pack() does. Give the "
+            "Padding changes this model's answers, so each input is padded to %d tokens, as pack() does. Give the "
             "backbone a padding_mask, or export with the seq_len that you trained with.",
             limits.seq_len,
         )
@@ -104,7 +104,7 @@ def own_service(
 
 
 def _inputs_of(model: keras.Model, given: Mapping[str, Any] | None, has_tokenizer: bool) -> tuple[Any, dict[str, Any]]:
-    """What the model is called on, with a name in each place; and each name's shape and type."""
+    """What the model is called on, with a name for each tensor; and each name's shape and type."""
     if given:
         return {name: name for name in given}, dict(given)
     try:

@@ -27,16 +27,16 @@ class Service:
     limits: Limits
     signatures: dict[str, Signature]
     checked: str  # the signature whose example is compared with the model's own answers
-    expected: Callable[[], list[Any]]  # those, for each row
-    result: Callable[[dict[str, Any]], Any] = lambda row: row  # a served row in the same form
-    longest: Arrays = dataclasses.field(default_factory=dict)  # a row at the limits, where that is not a long text
+    expected: Callable[[], list[Any]]  # those answers, one for each example
+    result: Callable[[dict[str, Any]], Any] = lambda row: row  # puts a served answer into the same form
+    longest: Arrays = dataclasses.field(default_factory=dict)  # an input at the limits, where that is not a long text
 
 
 def strings(texts: list[str]) -> np.ndarray:
     return np.array([text.encode(errors="replace") for text in texts], object)
 
 
-def ids_example(rows: list[list[int]]) -> Arrays:
-    width = max(1, *map(len, rows))
-    padded = [row + [0] * (width - len(row)) for row in rows]
-    return {"token_ids": np.array(padded, np.int32), "length": np.array([len(row) for row in rows], np.int32)}
+def ids_example(sequences: list[list[int]]) -> Arrays:
+    longest = max(1, *map(len, sequences))
+    padded = [ids + [0] * (longest - len(ids)) for ids in sequences]
+    return {"token_ids": np.array(padded, np.int32), "length": np.array([len(ids) for ids in sequences], np.int32)}

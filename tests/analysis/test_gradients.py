@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import kzoo
 from kzoo import analysis, tasks
-from kzoo.analysis.quadrature import integrate_path
+from kzoo.analysis.influence import integrate_path
 from kzoo.analysis.reading import hidden_states, intermediates, read, with_embeddings
 from tests import toys
 

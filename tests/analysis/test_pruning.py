@@ -5,7 +5,7 @@ import tensorflow as tf
 
 import kzoo
 from kzoo import analysis
-from kzoo.analysis.ranking import gated
+from kzoo.analysis.pruning import gated
 from kzoo.analysis.reading import read
 from tests import toys
 

@@ -11,8 +11,7 @@ import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
 import kzoo
-from kzoo.serving.checking import require_same
-from kzoo.serving.server_ops import foreign_ops
+from kzoo.serving.checking import foreign_ops, require_same
 from kzoo.serving.service import strings
 from kzoo.serving.session import Served
 from tests import toys

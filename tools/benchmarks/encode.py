@@ -12,14 +12,14 @@ from tools.benchmarks.case import Case, Done, Turn, lines, within
 from tools.benchmarks.machine import fastest_precision
 
 MODEL = "google-bert/bert-base-uncased"
-TEXTS, ROWS, TURNS, MEAN_TOKENS = 1000, 32, 4, 25.0
+TEXTS, BATCH_SIZE, TURNS, MEAN_TOKENS = 1000, 32, 4, 25.0
 
 
 def _turn(encode: Callable[[list[str]], Any]) -> Turn:
     """Each turn has short and long batches alike. The warm-up meets the whole range of lengths."""
     # With plain spaces, since KerasHub does not split at a no-break one.
     texts = sorted((" ".join(line.split()[1:]) for line in lines("sst2-sentences/stsa.binary.train")[:TEXTS]), key=len)
-    batches = [texts[at : at + ROWS] for at in range(0, TEXTS, ROWS)]
+    batches = [texts[at : at + BATCH_SIZE] for at in range(0, TEXTS, BATCH_SIZE)]
 
     def turn(number: int, _: str) -> Done:
         own = batches[number - 1 :: TURNS] if number else [*batches[::9], *batches[-2:]]

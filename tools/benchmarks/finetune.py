@@ -1,6 +1,6 @@
 """One pass of MiniLM over SST-2's sentences, with dropout, clipping and AdamW.
 
-Every side starts from the same weights and gets kzoo's batches: 32 rows of like length, padded to the longest.
+Every side starts from the same weights and gets kzoo's batches: 32 examples of like length, padded to the longest.
 """
 
 import os
@@ -16,7 +16,7 @@ from tools.benchmarks.case import Case, Disagreement, Done, Turn
 from tools.benchmarks.machine import fastest_precision
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-RATE, MEAN_TOKENS = 5e-5, 25.0
+LEARNING_RATE, MEAN_TOKENS = 5e-5, 25.0
 WARM_UP, TURNS, STEPS = 17, 5, 40  # 217 steps in all
 
 Batch = tuple[np.ndarray, np.ndarray]  # ids, with 0 for padding, and labels
@@ -60,7 +60,7 @@ def with_kzoo(folder: Path) -> Turn:
 
     kzoo.tune_process(fastest_precision())
     model = kzoo.load(folder / "kzoo")
-    model.compile(learning_rate=RATE, schedule=None, precision=fastest_precision())
+    model.compile(learning_rate=LEARNING_RATE, schedule=None, precision=fastest_precision())
     return _keras_turn(model, _batches(folder))
 
 
@@ -68,7 +68,7 @@ def with_keras_hub(folder: Path) -> Turn:
     import keras
 
     model = peers.in_keras_hub(folder / "kzoo", fastest_precision())
-    optimizer = keras.optimizers.AdamW(RATE, global_clipnorm=1.0)
+    optimizer = keras.optimizers.AdamW(LEARNING_RATE, global_clipnorm=1.0)
     model.compile(
         optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=None, jit_compile=True
     )
@@ -80,7 +80,7 @@ def with_transformers(compiled: bool, folder: Path) -> Turn:
     import transformers
 
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder / "transformers").train()
-    optimizer, batches = torch.optim.AdamW(model.parameters(), RATE, fused=True), iter(_batches(folder))
+    optimizer, batches = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True), iter(_batches(folder))
     if compiled:
         model.compile(dynamic=True)
 
@@ -98,7 +98,7 @@ def with_transformers(compiled: bool, folder: Path) -> Turn:
 
 
 def check(theirs: list[float], ours: list[float]) -> dict[str, float]:
-    """Each row is met once, so the loss in the second half is that of unseen text. Dropout makes the sides differ."""
+    """Each example is seen once, so the second half's loss is that of unseen text. Dropout makes the sides differ."""
     loss, our_loss = (float(np.mean(losses[len(losses) // 2 :])) for losses in (theirs, ours))
     if not abs(loss - our_loss) < 0.03:
         raise Disagreement(f"its loss is {loss:.3f}, and kzoo's is {our_loss:.3f}")
@@ -112,7 +112,7 @@ CASE = Case(
         "transformers": partial(with_transformers, False),
         "transformers_compiled": partial(with_transformers, True),
     },
-    unit="rows",
+    unit="examples",
     flops=6 * 6 * 12 * 384**2 * MEAN_TOKENS,
     turns=TURNS,
     check=check,

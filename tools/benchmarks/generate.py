@@ -1,4 +1,4 @@
-"""GPT-2 writes 128 tokens for one prompt, greedily, from text to text."""
+"""GPT-2 generates 128 tokens for one prompt, greedily, from text to text."""
 
 import dataclasses
 import os
@@ -24,8 +24,8 @@ PROMPTS = [
 ]
 
 
-def _turn(write: Callable[[str], str]) -> Turn:
-    return lambda number, _: Done(TOKENS, [write(PROMPTS[number])])
+def _turn(generate: Callable[[str], str]) -> Turn:
+    return lambda number, _: Done(TOKENS, [generate(PROMPTS[number])])
 
 
 def convert(model: str, folder: Path) -> None:
@@ -47,12 +47,12 @@ def with_keras_hub(_: Path) -> Turn:
     model.compile(sampler="greedy", jit_compile=True)
     tokenizer = model.preprocessor.tokenizer
 
-    def write(prompt: str) -> str:  # its preprocessor would put a start token first
+    def generate(prompt: str) -> str:  # its preprocessor would put a start token first
         ids = np.pad(np.array([tokenizer(prompt)], "int32"), [(0, 0), (0, TOKENS)])
-        written = model.make_generate_function()({"token_ids": ids, "padding_mask": ids > 0})["token_ids"]
-        return tokenizer.detokenize(np.asarray(written)[0, -TOKENS:])
+        generated = model.make_generate_function()({"token_ids": ids, "padding_mask": ids > 0})["token_ids"]
+        return tokenizer.detokenize(np.asarray(generated)[0, -TOKENS:])
 
-    return _turn(write)
+    return _turn(generate)
 
 
 def with_transformers(compiled: bool, _: Path) -> Turn:
@@ -63,11 +63,11 @@ def with_transformers(compiled: bool, _: Path) -> Turn:
     if compiled:
         model.compile(dynamic=True)
 
-    def write(prompt: str) -> str:
+    def generate(prompt: str) -> str:
         inputs = tokenizer(prompt, return_tensors="pt")
         return tokenizer.decode(model.generate(**inputs, max_new_tokens=TOKENS, do_sample=False)[0, -TOKENS:])
 
-    return _turn(write)
+    return _turn(generate)
 
 
 def with_ctranslate2(compute_type: str, folder: Path) -> Turn:
@@ -77,23 +77,23 @@ def with_ctranslate2(compute_type: str, folder: Path) -> Turn:
     model = ctranslate2.Generator(str(folder / "ctranslate2"), compute_type=compute_type, intra_threads=os.cpu_count())
     tokenizer: Any = tokenizers.Tokenizer.from_pretrained(MODEL)
 
-    def write(prompt: str) -> str:
+    def generate(prompt: str) -> str:
         start = tokenizer.encode(prompt).tokens
         (result,) = model.generate_batch([start], max_length=TOKENS, min_length=TOKENS, include_prompt_in_result=False)
         return tokenizer.decode(result.sequences_ids[0])
 
-    return _turn(write)
+    return _turn(generate)
 
 
 def same_start(theirs: list[str], ours: list[str]) -> dict[str, float]:
     """Rounding changes a word sooner or later, and everything after it."""
-    shares = [len(os.path.commonprefix([a, b])) / max(len(a), len(b)) for a, b in zip(theirs, ours, strict=True)]  # noqa: RUF071
-    return {"same_text": sum(shares) / len(shares)}
+    fractions = [len(os.path.commonprefix([a, b])) / max(len(a), len(b)) for a, b in zip(theirs, ours, strict=True)]  # noqa: RUF071
+    return {"same_text": sum(fractions) / len(fractions)}
 
 
 def same_text(theirs: list[str], ours: list[str]) -> dict[str, float]:
     if theirs != ours:
-        raise Disagreement(f"it writes {theirs}, and kzoo {ours}")
+        raise Disagreement(f"it generates {theirs}, and kzoo {ours}")
     return {}
 
 

@@ -26,7 +26,7 @@ def fastest_precision() -> str:
 
 
 def matmul_gflops(size: int = 2048) -> float:
-    """The best of ten float32 products in NumPy's BLAS, on all cores."""
+    """The best of ten float32 matrix multiplications in NumPy's BLAS, on all cores."""
     x, seconds = np.ones((size, size), np.float32), []
     for _ in range(10):
         started = time.perf_counter()

@@ -39,5 +39,5 @@ def keras_steps(model: Any, batches: Iterable[Any]) -> Callable[[], float]:
 
 
 def to_multiple(x: Any, multiple: int = 16) -> np.ndarray:
-    """Pads rows, so that XLA meets few shapes."""
+    """Pads sequences, so that XLA meets few shapes."""
     return np.pad(x, [(0, 0), (0, -x.shape[1] % multiple)])

@@ -1,4 +1,4 @@
-"""Masked-LM steps of bert-mini from the same weights: 32 rows of 128, 20 masks a row, AdamW, no dropout."""
+"""Masked-LM steps of bert-mini from the same weights: 32 sequences of 128, 20 masks each, AdamW, no dropout."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,24 +10,28 @@ import numpy as np
 from tools.benchmarks import peers
 from tools.benchmarks.case import Case, Done, Turn, within
 
-ROWS, LENGTH, MASKS, VOCABULARY, WIDTH, LAYERS = 32, 128, 20, 30_522, 256, 4
-RATE, STEPS = 1e-4, 2
-EPSILON = 1e-12  # too small to matter, since Keras and PyTorch add it at different places
+BATCH_SIZE, LENGTH, MASKS, VOCABULARY, HIDDEN_SIZE, LAYERS = 32, 128, 20, 30_522, 256, 4
+LEARNING_RATE, STEPS = 1e-4, 2
+EPSILON = 1e-12  # too small to matter, since Keras and PyTorch add it at different points of the formula
 
 
 def _batch() -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
     random = np.random.default_rng(0)
     inputs = {
-        "token_ids": random.integers(5, VOCABULARY, (ROWS, LENGTH), dtype="int32"),
-        "padding_mask": np.ones((ROWS, LENGTH), bool),
-        "segment_ids": np.zeros((ROWS, LENGTH), "int32"),
-        "mask_positions": np.stack([random.permutation(LENGTH)[:MASKS] for _ in range(ROWS)]).astype("int32"),
+        "token_ids": random.integers(5, VOCABULARY, (BATCH_SIZE, LENGTH), dtype="int32"),
+        "padding_mask": np.ones((BATCH_SIZE, LENGTH), bool),
+        "segment_ids": np.zeros((BATCH_SIZE, LENGTH), "int32"),
+        "mask_positions": np.stack([random.permutation(LENGTH)[:MASKS] for _ in range(BATCH_SIZE)]).astype("int32"),
     }
-    return inputs, random.integers(5, VOCABULARY, (ROWS, MASKS), dtype="int32"), np.ones((ROWS, MASKS), "float32")
+    return (
+        inputs,
+        random.integers(5, VOCABULARY, (BATCH_SIZE, MASKS), dtype="int32"),
+        np.ones((BATCH_SIZE, MASKS), "float32"),
+    )
 
 
 def _turn(step: Callable[[], float]) -> Turn:
-    return lambda *_: Done(STEPS * ROWS * LENGTH, [step() for _ in range(STEPS)])
+    return lambda *_: Done(STEPS * BATCH_SIZE * LENGTH, [step() for _ in range(STEPS)])
 
 
 def _keras_turn(model: Any) -> Turn:
@@ -49,7 +53,7 @@ def with_kzoo(precision: str, folder: Path) -> Turn:
 
     kzoo.tune_process(precision)
     model = kzoo.load(folder / "kzoo")
-    model.compile(kzoo.training.AdamW(RATE, epsilon=EPSILON), precision=precision)
+    model.compile(kzoo.training.AdamW(LEARNING_RATE, epsilon=EPSILON), precision=precision)
     return _keras_turn(model)
 
 
@@ -59,7 +63,11 @@ def with_keras_hub(precision: str, folder: Path) -> Turn:
     model = peers.in_keras_hub(folder / "kzoo", precision)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(
-        keras.optimizers.AdamW(RATE, 0.01, epsilon=EPSILON), loss, metrics=None, weighted_metrics=None, jit_compile=True
+        keras.optimizers.AdamW(LEARNING_RATE, 0.01, epsilon=EPSILON),
+        loss,
+        metrics=None,
+        weighted_metrics=None,
+        jit_compile=True,
     )
     return _keras_turn(model)
 
@@ -69,12 +77,12 @@ def with_transformers(precision: str, compiled: bool, folder: Path) -> Turn:
     import transformers
 
     model = transformers.BertForMaskedLM.from_pretrained(folder / "transformers").train()
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, eps=EPSILON, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, eps=EPSILON, fused=True)
     inputs, labels, _ = _batch()
     ids, at, targets = (torch.tensor(x).long() for x in (inputs["token_ids"], inputs["mask_positions"], labels))
 
     def loss_of(ids: Any) -> Any:
-        hidden = model.bert(ids).last_hidden_state.gather(1, at[..., None].expand(-1, -1, WIDTH))
+        hidden = model.bert(ids).last_hidden_state.gather(1, at[..., None].expand(-1, -1, HIDDEN_SIZE))
         return torch.nn.functional.cross_entropy(model.cls(hidden).flatten(0, 1), targets.flatten())
 
     forward = torch.compile(loss_of) if compiled else loss_of
@@ -99,7 +107,11 @@ def case(precision: str) -> Case:
             "transformers_compiled": partial(with_transformers, precision, True),
         },
         unit="tokens",
-        flops=6 * (LAYERS * (12 * WIDTH + 2 * LENGTH) * WIDTH + MASKS / LENGTH * (VOCABULARY + WIDTH) * WIDTH),
+        flops=6
+        * (
+            LAYERS * (12 * HIDDEN_SIZE + 2 * LENGTH) * HIDDEN_SIZE
+            + MASKS / LENGTH * (VOCABULARY + HIDDEN_SIZE) * HIDDEN_SIZE
+        ),
         turns=6,
         check=within(1e-3 if precision == "float32" else 0.02, relative=True),
         prepare=prepare,

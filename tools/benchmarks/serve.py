@@ -13,9 +13,9 @@ TEXTS, MEAN_TOKENS = 64, 25.2  # in a turn; in a text
 def _turn(ask: Callable[[list[str]], list[float]]) -> Turn:
     texts = [line.partition("\t")[0] for line in lines("sst2-glue/dev.tsv")[1:]]
 
-    def turn(number: int, rows: str) -> Done:
-        starts = range(number * TEXTS, (number + 1) * TEXTS, int(rows))
-        return Done(TEXTS, [float(score) for at in starts for score in ask(texts[at : at + int(rows)])])
+    def turn(number: int, batch_size: str) -> Done:
+        starts = range(number * TEXTS, (number + 1) * TEXTS, int(batch_size))
+        return Done(TEXTS, [float(score) for at in starts for score in ask(texts[at : at + int(batch_size)])])
 
     return turn
 

@@ -1,6 +1,6 @@
 """From WikiText-2's raw text to a masked-LM loss of 5.5 on its validation text, start-up included.
 
-Both sides learn a vocabulary of 8,192 and train 5.4 million parameters on rows of 128. Each is a whole command, timed
+Both sides learn a vocabulary of 8,192 and train 5.4 million parameters on sequences of 128. Each is a command, timed
 from outside. As a script, this is the peer's side.
 """
 
@@ -20,7 +20,7 @@ from tools.benchmarks.turns import PEERS_SETTINGS, ROOT
 TARGET, VOCABULARY, LENGTH = 5.5, 8192, 128
 # A schedule needs its length beforehand, so kzoo is given a number of steps, and fails the case if they do not do.
 KZOO_FLAGS = ["--steps=80", "--batch_size=8", "--valid_every=80"]
-PEER_RATE, PEER_ROWS, PEER_WARM_UP = 1e-3, 16, 100
+PEER_LEARNING_RATE, PEER_BATCH_SIZE, PEER_WARM_UP = 1e-3, 16, 100
 
 
 def _text(split: str) -> Path:
@@ -36,16 +36,16 @@ def _timed(command: list[Any], environment: dict[str, str]) -> dict[str, float]:
     return {"seconds": time.perf_counter() - started, "peak_mib": usage.ru_maxrss / 1024}
 
 
-def measure(peers: str, rate: float, minutes: float) -> dict[str, Any]:
+def measure(peers: str, learning_rate: float, minutes: float) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        places = [f"--train={_text('train')}", f"--valid={_text('valid')}", f"--output_dir={folder}/run"]
+        paths = [f"--train={_text('train')}", f"--valid={_text('valid')}", f"--output_dir={folder}/run"]
         shape = [f"--vocab_size={VOCABULARY}", f"--seq_len={LENGTH}", f"--cache_dir={folder}/cache", *KZOO_FLAGS]
-        ours = _timed([sys.executable, "-m", "recipes.bert_pretrain", *places, *shape], {})
+        ours = _timed([sys.executable, "-m", "recipes.bert_pretrain", *paths, *shape], {})
         results = json.loads(Path(folder, "run/results.json").read_text())
         ours |= {name: results[name] for name in ("loss", "step", "unigram_loss")}
         if ours["loss"] > TARGET:
             raise SystemExit(f"kzoo's loss is {ours['loss']:.3f}.")
-        command = [peers, "-m", __name__, str(rate), str(minutes), result := Path(folder, "peer.json")]
+        command = [peers, "-m", __name__, str(learning_rate), str(minutes), result := Path(folder, "peer.json")]
         theirs = _timed(command, PEERS_SETTINGS) | json.loads(result.read_text())
     return {
         "ratio": theirs["seconds"] / ours["seconds"],
@@ -55,8 +55,8 @@ def measure(peers: str, rate: float, minutes: float) -> dict[str, Any]:
     }
 
 
-def _rows() -> tuple[Any, Any]:
-    """The training and the validation text, cut into rows."""
+def _sequences() -> tuple[Any, Any]:
+    """The training and the validation text, cut into sequences."""
     import gzip
 
     import tokenizers
@@ -66,27 +66,27 @@ def _rows() -> tuple[Any, Any]:
     tokenizer = tokenizers.BertWordPieceTokenizer()  # type: ignore[attr-defined]  # the peers have tokenizers 0.x
     tokenizer.train_from_iterator(texts[0], vocab_size=VOCABULARY, show_progress=False)
 
-    def rows(text: list[str]) -> Any:
+    def sequences(text: list[str]) -> Any:
         ids = torch.tensor([id for line in tokenizer.encode_batch([x for x in text if x.strip()]) for id in line.ids])
         return ids[: len(ids) // LENGTH * LENGTH].view(-1, LENGTH)
 
-    return rows(texts[0]), rows(texts[1])
+    return sequences(texts[0]), sequences(texts[1])
 
 
-def train_peer(rate: float, minutes: float) -> dict[str, float]:
-    """bert-mini with no dropout, a masked-only head and fused AdamW, at a constant rate after its warm-up."""
+def train_peer(learning_rate: float, minutes: float) -> dict[str, float]:
+    """bert-mini with no dropout, a masked-only head and fused AdamW, at a constant learning rate after its warm-up."""
     started = time.perf_counter()
     import torch
     import transformers
 
     torch.manual_seed(0)
-    train, valid = _rows()
+    train, valid = _sequences()
     sizes = {"num_hidden_layers": 4, "hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 1024}
     config = transformers.BertConfig(
         vocab_size=VOCABULARY, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, **sizes
     )
     model = transformers.BertForMaskedLM(config)
-    optimizer = torch.optim.AdamW(model.parameters(), rate, (0.9, 0.98), fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), learning_rate, (0.9, 0.98), fused=True)
     schedule = transformers.get_constant_schedule_with_warmup(optimizer, PEER_WARM_UP)
 
     def masked_loss(ids: Any) -> Any:
@@ -99,7 +99,7 @@ def train_peer(rate: float, minutes: float) -> dict[str, float]:
     step, loss, recent = 0, float("inf"), []
     while loss > TARGET:
         optimizer.zero_grad()
-        recent.append(masked_loss(train[torch.randint(len(train), [PEER_ROWS])]))
+        recent.append(masked_loss(train[torch.randint(len(train), [PEER_BATCH_SIZE])]))
         recent[-1].backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
@@ -109,7 +109,7 @@ def train_peer(rate: float, minutes: float) -> dict[str, float]:
             training_loss, recent = torch.stack(recent).mean().item(), []
             if training_loss < TARGET + 0.1 or is_late:  # no time goes on validation before it can matter
                 with torch.no_grad():
-                    loss = torch.stack([masked_loss(rows) for rows in valid[::4].split(64)]).mean().item()
+                    loss = torch.stack([masked_loss(sequences) for sequences in valid[::4].split(64)]).mean().item()
             print(f"step {step}, {time.perf_counter() - started:.0f} s: training loss {training_loss:.3f}", flush=True)
         if is_late:
             break

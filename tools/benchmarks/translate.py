@@ -12,7 +12,7 @@ from tools.benchmarks.generate import convert
 from tools.benchmarks.machine import fastest_precision
 
 MODEL, PREFIX = "google-t5/t5-small", "translate English to German: "
-ROWS, BEAMS, MOST_TOKENS, BATCHES, TURNS = 16, 4, 64, 2, 5
+BATCH_SIZE, BEAMS, MOST_TOKENS, BATCHES, TURNS = 16, 4, 64, 2, 5
 SOURCE_TOKENS, TARGET_TOKENS = 21.5, 17.0  # in a sentence, on average
 
 
@@ -20,8 +20,8 @@ def _turn(translate: Callable[[list[str]], list[str]]) -> Turn:
     sources = [PREFIX + line for line in lines("multi30k/val.en")]
 
     def turn(number: int, _: str) -> Done:
-        starts = range(number * BATCHES * ROWS, (number + 1) * BATCHES * ROWS, ROWS)
-        return Done(BATCHES * ROWS, [text for at in starts for text in translate(sources[at : at + ROWS])])
+        starts = range(number * BATCHES * BATCH_SIZE, (number + 1) * BATCHES * BATCH_SIZE, BATCH_SIZE)
+        return Done(BATCHES * BATCH_SIZE, [text for at in starts for text in translate(sources[at : at + BATCH_SIZE])])
 
     return turn
 
@@ -71,7 +71,7 @@ def with_ctranslate2(compute_type: str, folder: Path) -> Turn:
 def check(tolerance: float, theirs: list[str], ours: list[str]) -> dict[str, float]:
     import sacrebleu
 
-    references = lines("multi30k/val.de")[BATCHES * ROWS :][: len(ours)]
+    references = lines("multi30k/val.de")[BATCHES * BATCH_SIZE :][: len(ours)]
     bleu, our_bleu = (sacrebleu.corpus_bleu(texts, [references]).score for texts in (theirs, ours))
     if abs(bleu - our_bleu) > tolerance:
         raise Disagreement(f"its BLEU is {bleu:.2f}, and kzoo's is {our_bleu:.2f}")

@@ -91,7 +91,7 @@ def _compare(case: Case, replies: dict[str, list[Reply]], warm_ups: dict[str, fl
             raise SystemExit(f"{name} does other work: {error}") from None
         sides[name] = {
             f"{case.unit}_per_second": statistics.median(speeds[name]),
-            "matmul_share": statistics.median(speeds[name]) * case.flops / gflops / 1e9,
+            "matmul_fraction": statistics.median(speeds[name]) * case.flops / gflops / 1e9,
             "warm_up_seconds": warm_ups[name],
             "timed_seconds": sum(reply["seconds"] for reply in own),
             "peak_mib": own[-1]["peak_mib"],

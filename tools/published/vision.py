@@ -1,4 +1,4 @@
-"""A published Vision Transformer, in kzoo and in Transformers, on photographs that come with scikit-learn."""
+"""A pretrained Vision Transformer, in kzoo and in Transformers, on photographs that come with scikit-learn."""
 
 import tempfile
 from typing import Any

@@ -60,10 +60,11 @@ def _attention(report: Any) -> list[Panel]:
 
 
 def _attribution(report: Any) -> list[Panel]:
-    def note(shares: np.ndarray, errors: np.ndarray, own: np.ndarray) -> str:
-        error = np.linalg.norm(errors) / np.linalg.norm(shares)
+    def note(fractions: np.ndarray, errors: np.ndarray, own: np.ndarray) -> str:
+        error = np.linalg.norm(errors) / np.linalg.norm(fractions)
         accuracy = f"These are estimates, with a standard error of about {error:.0%} of their size."
-        return f"The median token's own share is {np.median(own):.1%}. {accuracy if error else 'These are exact.'}"
+        accuracy = accuracy if error else "These are exact."
+        return f"The median token contributes {np.median(own):.1%} of its own vector. {accuracy}"
 
     return [
         {

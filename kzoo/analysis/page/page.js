@@ -7,12 +7,12 @@ const VIEWS = {
   raw: [
     "Raw attention",
     "The weights with which each token mixes the others' values. They do not show which words the answer depends on: " +
-      "other weights can give the same output, and past the first layer each place holds a mix of many words.",
+      "other weights can give the same output, and past the first layer each position holds a mix of many words.",
   ],
   effective: [
     "Effective attention",
     "Raw attention less the part that cannot change the head's output. It is not a distribution, so it can be " +
-      "negative, and it does not show how much the head matters or which words a place holds.",
+      "negative, and it does not show how much the head matters or which words a position holds.",
   ],
   attribution: [
     "Attribution",
@@ -21,17 +21,17 @@ const VIEWS = {
   ],
   alignment: [
     "Alignment",
-    "Where in the source the model looks as it writes each token of the target. It is not a word alignment " +
+    "Where in the source the model looks as it generates each token of the target. It is not a word alignment " +
       "that the model was taught, and much weight often rests on punctuation or the end token.",
   ],
   word_weights: [
     "Words",
-    "How each turn's words are weighed as each token of the reply is written. They sum to 1 in every turn, so they do " +
+    "How each turn's words are weighed as each token of the reply is generated. They sum to 1 in every turn, so they do " +
       "not show which turns count.",
   ],
   turn_weights: [
     "Turns",
-    "How the turns are weighed as each token of the reply is written; a word has its turn's weight. It does not show " +
+    "How the turns are weighed as each token of the reply is generated; a word has its turn's weight. It does not show " +
       "which turns are used, since each one's vector also holds the later turns.",
   ],
   pair_alignment: [
@@ -41,7 +41,7 @@ const VIEWS = {
 };
 const POOLED = [
   "Word weights",
-  "Each token's share of the pooled vector. It does not show which way a word pushed the answer, and each place holds " +
+  "Each token's weight in the pooled vector. It does not show which way a word pushed the answer, and each position holds " +
     "its neighbours too.",
 ];
 const HIGHLIGHTS = {
@@ -49,12 +49,12 @@ const HIGHLIGHTS = {
   pooling: POOLED,
   sentences: [
     "Sentence and word weights",
-    "The bar is each sentence's share of the document's vector. A word is shaded by its share of the sentence's, times " +
+    "The bar is each sentence's weight in the document's vector. A word is shaded by its weight in the sentence, times " +
       "the root of the bar. Neither shows which way it pushed the answer.",
   ],
   copied: [
     "Copied words",
-    "The share of each written token's probability that came from copying the source. It is 1 for a word outside the " +
+    "The fraction of each generated token's probability that came from copying the source. It is 1 for a word outside the " +
       "vocabulary. It does not show whether the word is used truthfully.",
   ],
 };
@@ -72,15 +72,15 @@ function element(tag, properties = {}, ...children) {
 
 // Colours
 
-/** `share` runs from -1 to 1. The root keeps small weights visible beside a large one. */
-function colour(share) {
-  const depth = Math.sqrt(Math.abs(share));
-  return (share < 0 ? ORANGE : BLUE).map((channel) => Math.round(255 + (channel - 255) * depth));
+/** `fraction` runs from -1 to 1. The root keeps small weights visible beside a large one. */
+function colour(fraction) {
+  const depth = Math.sqrt(Math.abs(fraction));
+  return (fraction < 0 ? ORANGE : BLUE).map((channel) => Math.round(255 + (channel - 255) * depth));
 }
 
-function shade(token, share, value) {
-  token.style.background = `rgb(${colour(share)})`;
-  token.style.color = Math.abs(share) > 0.55 ? "#fff" : "";
+function shade(token, fraction, value) {
+  token.style.background = `rgb(${colour(fraction)})`;
+  token.style.color = Math.abs(fraction) > 0.55 ? "#fff" : "";
   token.title = value.toFixed(3);
 }
 
@@ -103,7 +103,7 @@ function levels(matrix) {
 }
 
 /** A pixel for each entry. */
-function picture(matrix, columns) {
+function heatmap(matrix, columns) {
   const values = levels(matrix);
   const canvas = element("canvas", { width: columns, height: values.length / columns });
   const image = new ImageData(canvas.width, canvas.height);
@@ -185,7 +185,7 @@ function drawOverview() {
   const cell = (layer, head) => {
     const shown = layers[layer].find((x) => x.head === head);
     if (!shown) return element("td", { title: "This head was removed" }, "–");
-    const canvas = picture(shown, columns);
+    const canvas = heatmap(shown, columns);
     canvas.style.width = canvas.style.height = size;
     const made = element("td", { onfocus: () => showMatrix(layer, head ?? state.head), onkeydown: moveInGrid }, canvas);
     made.setAttribute("aria-label", nameOf(layer, head));
@@ -255,7 +255,7 @@ function drawMap() {
   pen.translate(margin, margin);
   Object.assign(pen, { imageSmoothingEnabled: false, textBaseline: "middle", strokeStyle: "#c9ced4" });
   pen.font = `${Math.min(13, cell)}px system-ui, sans-serif`;
-  pen.drawImage(picture(matrix(), columns.length), 0, 0, width, height);
+  pen.drawImage(heatmap(matrix(), columns.length), 0, 0, width, height);
   pen.strokeRect(0.5, 0.5, width - 1, height - 1);
   pen.strokeStyle = "#15191e";
   pen.strokeRect(0.5, state.query * cell + 0.5, width - 1, cell - 1);
