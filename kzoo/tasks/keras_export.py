@@ -9,10 +9,19 @@ import tensorflow as tf
 from kzoo.tasks.strings import inputs_to_predict
 
 
+class LastInputs:
+    """The specs of what `fit` last took. They are kept in an object that Keras does not track and save."""
+
+    tensors: Any = None
+    strings: Any = None  # if those were made from strings
+
+
 def free_specs(inputs: Any) -> Any:
     """The specs of these inputs, for any batch size and any length of sequence."""
 
-    def free(x: Any) -> tf.TensorSpec:
+    def free(x: Any) -> tf.TensorSpec | None:
+        if x is None:
+            return None
         shape = tf.TensorShape(x.shape).as_list()
         holds_tokens = tf.as_dtype(x.dtype) in (tf.int32, tf.int64, tf.bool) and len(shape) <= 3
         return tf.TensorSpec([None] * len(shape) if holds_tokens else [None, *shape[1:]], x.dtype)

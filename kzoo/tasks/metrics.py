@@ -49,7 +49,8 @@ def span_sums(targets: Tensor, predicted: Tensor, is_word: Tensor, weights: Tens
     """
     tags = list(meanings(labels).values())
     kinds = [None, *dict.fromkeys(tag.kind for tag in tags if tag.kind is not None)]
-    order = tf.argsort(tf.cast(~is_word, tf.int32), axis=1, stable=True)  # brings each sentence's words together
+    length = tf.shape(is_word)[1]
+    order = tf.argsort(tf.range(length) + length * tf.cast(~is_word, tf.int32), axis=1)  # brings the words together
     targets, predicted, is_word, weights = (
         tf.gather(x, order, batch_dims=1) for x in (tf.maximum(targets, 0), predicted, is_word, weights)
     )

@@ -42,10 +42,11 @@ class Texts(NamedTuple):
 def holds_strings(x: Any) -> bool:
     """Whether these inputs or targets, in any of the forms that Keras takes, have strings in them."""
     if isinstance(x, tf.data.Dataset):
-        inputs = x.element_spec[0] if isinstance(x.element_spec, tuple) else x.element_spec
-        return any(isinstance(spec, tf.TypeSpec) and spec.dtype == tf.string for spec in tf.nest.flatten(inputs))
-    if tf.is_tensor(x) or isinstance(x, tf.RaggedTensor):
+        return holds_strings(x.element_spec[0] if isinstance(x.element_spec, tuple) else x.element_spec)
+    if tf.is_tensor(x) or isinstance(x, tf.RaggedTensor | tf.TensorSpec | tf.RaggedTensorSpec):
         return x.dtype == tf.string
+    if isinstance(x, Mapping) and any(str(name).endswith("token_ids") for name in x):
+        return False  # any strings beside those are not for the model
     if isinstance(x, Mapping | list | tuple | set | frozenset):
         return any(map(holds_strings, list(x.values() if isinstance(x, Mapping) else x)[:64]))
     if isinstance(x, str | bytes) or not hasattr(x, "__array__"):
@@ -55,10 +56,21 @@ def holds_strings(x: Any) -> bool:
 
 
 def holds_text(task: Any, x: Any) -> bool:
-    if task.backbone.config.reads != "text" or not holds_strings(x):
+    if task.backbone.config.reads != "text" or not holds_strings(x) or _call_takes_strings(task):
         return False
     if task.tokenizer is None:
         raise InputError("This model has no tokenizer, so it cannot take text.")
+    return True
+
+
+def _call_takes_strings(task: Any) -> bool:
+    """A subclass may tokenize in its own `call`."""
+    if task._inherits("call"):
+        return False
+    try:
+        task(tf.constant(["a"]))
+    except Exception:  # whatever a call on ids makes of strings
+        return False
     return True
 
 
@@ -76,7 +88,7 @@ def for_fit(task: Any, arguments: Arguments) -> Arguments:
             data, valid = data.take(tf.range(kept)), data.take(tf.range(kept, data.size))
         texts = data if isinstance(data, Texts) else data.element_spec
         task._learn_from_strings(len(texts.columns) > 1, data.targets if isinstance(data, Texts) else None)
-        task._untracked.string_specs = _specs(len(texts.columns) > 1 or task.scores_generated_text)
+        task._last_inputs.strings = _specs(len(texts.columns) > 1 or task.scores_generated_text)
         batches = _batches(task, data, size, task.seed, bool(arguments["shuffle"]), weights)
         used = {"y": None, "sample_weight": None, "class_weight": None, "validation_split": 0.0, "shuffle": False}
         arguments = arguments | used | {"x": batches, "batch_size": None, "validation_batch_size": valid_size}

@@ -30,7 +30,7 @@ from kzoo.models import Backbone, preset_names
 from kzoo.tasks import strings
 from kzoo.tasks.columns import array_inputs, as_batch, columns_for, spec_for
 from kzoo.tasks.explaining import Explained
-from kzoo.tasks.keras_export import free_specs, write_saved_model
+from kzoo.tasks.keras_export import LastInputs, free_specs, write_saved_model
 from kzoo.tasks.registry import is_built_in, setting_names
 from kzoo.tasks.targets import class_numbers, input_errors
 from kzoo.tokenizers import Tokenizer
@@ -111,7 +111,7 @@ class Task(Trainable):
         super().__init__(**kwargs)
         self.backbone, self.tokenizer = backbone, tokenizer
         self.seq_len = seq_len or min(DEFAULT_SEQ_LEN, config.max_length)
-        self._untracked = _Untracked()
+        self._answerers, self._last_inputs = _Answerers(), LastInputs()
 
     def build(self, input_shape: Any = None) -> None:
         for layer in self.layers:
@@ -263,18 +263,18 @@ class Task(Trainable):
 
         The task takes on the `seq_len` of kzoo's data sets, so that `infer` cuts texts alike.
         """
-        if not self.compiled:
-            raise InputError("Call compile() before fit().")
         arguments = bound_arguments(keras.Model.fit, x, y, *args, **kwargs)
         with input_errors():
             arguments |= {name: self._renumbered(arguments[name]) for name in ("x", "validation_data")}
             self._check(arguments["validation_data"])
-            if metadata := self._check(arguments["x"]):
+            metadata = self._check(arguments["x"])
+            self._require_compiled()
+            if metadata:
                 self._learn(metadata)
                 before, self.seq_len = self.seq_len, metadata.seq_len or self.seq_len
                 if before not in (self.seq_len, DEFAULT_SEQ_LEN, self.backbone.config.max_length):
                     log.warning("The model's seq_len was %d, and is now the data's: %d.", before, self.seq_len)
-            self._untracked.string_specs = None
+            self._last_inputs.strings = None
             arguments = strings.for_fit(self, arguments)
             arguments["y"] = self._checked_arrays(arguments["y"], arguments["sample_weight"])
             return super().fit(**arguments)
@@ -324,7 +324,7 @@ class Task(Trainable):
 
     def _make_step(self, batch: Batch, spec: Any, training: bool) -> Step:
         if training:
-            self._untracked.input_specs = free_specs(self.distribute_strategy.experimental_local_results(batch)[0][0])
+            self._last_inputs.tensors = free_specs(self.distribute_strategy.experimental_local_results(batch)[0][0])
         return super()._make_step(batch, spec, training)
 
     def _check(self, data: Any) -> Metadata | None:
@@ -470,9 +470,9 @@ class Task(Trainable):
                 results[row] = {name: array[index] for name, array in arrays.items()}
         # Validation asks about the same texts again and again.
         counts = sum(bool(x["is_cut"]) or at in were_longer for at, x in enumerate(results)), len(results)
-        if counts[0] and (counts != self._untracked.reported or counts[1] == 1):
+        if counts[0] and (counts != self._answerers.reported or counts[1] == 1):
             self._report_cut(*counts)
-            self._untracked.reported = counts
+            self._answerers.reported = counts
         return results
 
     def _within_max_bytes(self, columns: list[list[Any]]) -> tuple[list[list[Any]], set[int]]:
@@ -487,10 +487,10 @@ class Task(Trainable):
     def _traced(self, key: Hashable, function: Callable, specs: list[Any], precision: str) -> Callable:
         if self.tokenizer is None and self.backbone.config.vocab_size:
             raise InputError("This model has no tokenizer, so it cannot take text.")
-        functions, policy = self._untracked.functions, choose_precision(precision)[0]
+        functions, policy = self._answerers.functions, choose_precision(precision)[0]
         key = key, json.dumps(self.settings() | {"decoding": None})  # the user may have changed one since
         mode = Mode(precision=policy, skips_padding=True, seq_len=current_mode().seq_len)
-        with self._untracked.lock, mode.applied():
+        with self._answerers.lock, mode.applied():
             if (key, policy) not in functions:
                 functions[key, policy] = tf.function(function, autograph=False).get_concrete_function(*specs)
         return functions[key, policy]
@@ -563,23 +563,21 @@ class Task(Trainable):
         It takes the kind of inputs that `fit` last took, strings included, and also the tokenizer's packed ids. For a
         SavedModel that answers as `infer` does, within limits that suit a server, use `kzoo.export`.
         """
-        tensors = [self._untracked.input_specs, self.backbone.input_specs()]
-        specs = [spec for spec in (self._untracked.string_specs, *tensors) if spec is not None]
+        tensors = [self._last_inputs.tensors, self.backbone.input_specs()]
+        specs = [spec for spec in (self._last_inputs.strings, *tensors) if spec is not None]
         if format == "tf_saved_model" and input_signature is None and not kwargs:
             write_saved_model(self, filepath, specs, verbose is not False)
         else:
             super().export(filepath, format, verbose, input_signature or [tensors[0] or tensors[1]], **kwargs)
 
 
-class _Untracked:
-    """What a task keeps where Keras does not track and save it."""
+class _Answerers:
+    """Traced functions, kept where Keras does not track and save them."""
 
     def __init__(self) -> None:
         self.functions: dict[tuple[Hashable, str], Callable] = {}
         self.lock = threading.RLock()  # so that threads which start together trace once
         self.reported = (0, 0)  # how many texts were last said to be cut, of how many
-        self.input_specs: Any = None  # of the last training batches
-        self.string_specs: Any = None  # of the strings that those were made from
 
 
 def with_reference(source: Source, options: ReadOptions, reference: Any) -> tuple[Source, ReadOptions]:

@@ -160,10 +160,13 @@ class Trainable(NoSymbolicBuild, ListsMeansOnly, keras.Model):
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """Keras's `fit`, after restoring any `Checkpoint`, sizing the schedule and seeking the data."""
-        if not self.compiled:
-            raise InputError("Call compile() before fit().")
+        self._require_compiled()
         with fitting(self, x, y, *args, **kwargs) as arguments:
             return super().fit(**arguments)
+
+    def _require_compiled(self) -> None:
+        if not self.compiled:
+            raise InputError("Call compile() before fit().")
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
         x = self._for_scoring(x)

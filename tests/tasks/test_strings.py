@@ -235,3 +235,17 @@ def test_mistakes_are_named_before_anything_is_trained(classifier):
         with pytest.raises(kzoo.InputError, match=message):
             mistake()
     toys.assert_same_weights(toys.weights_of(classifier), before)
+
+
+def test_strings_that_a_program_handles_itself_are_left_alone(classifier):
+    class Tokenizing(Classifier):
+        def call(self, texts, training=False):
+            return super().call(self.tokenizer.pack(texts, seq_len=12), training)
+
+    class Scaled(Classifier):
+        def call(self, inputs, training=False):
+            return 2 * super().call(inputs, training)
+
+    assert not strings.holds_text(task(Tokenizing, ["neg", "pos"]), slices((TEXTS, NUMBERS)).batch(2))
+    assert strings.holds_text(task(Scaled, ["neg", "pos"]), TEXTS)
+    assert not strings.holds_text(classifier, slices(classifier.tokenizer.pack(TEXTS, seq_len=12) | {"id": TEXTS}))
