@@ -1,1 +1,1 @@
-"""kzoo's commands. Each parses its flags before it imports TensorFlow, and hands them to a job."""
+"""kzoo's commands. Each parses its flags before it imports TensorFlow, and hands a job its options."""

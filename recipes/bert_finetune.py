@@ -11,17 +11,20 @@ import sys
 from collections.abc import Sequence
 
 from recipes.cli import command, flags
+from recipes.options.common import PARALLEL_COLUMNS, model_help
+from recipes.options.runs import (
+    NEW_MODEL_FLAGS,
+)
+from recipes.options.training import ClassifyOptions
 
 
 def main(argv: Sequence[str]) -> int:
-    definitions = [
-        flags.model("The encoder to start from"),
-        *flags.training(),
-        *flags.classifying(),
-        flags.whole("freeze", "Do not train the embeddings and this many of the lowest blocks.", least=0),
-        *flags.reading(),
-    ]
-    return command.run("classify", command.parse("bert_finetune", __doc__, definitions, argv))
+    definitions = flags.definitions(
+        ClassifyOptions,
+        without=[*NEW_MODEL_FLAGS, *PARALLEL_COLUMNS, "documents", "turns"],
+        model=model_help("The encoder to start from"),
+    )
+    return command.run("classify", ClassifyOptions, command.parse("bert_finetune", __doc__, definitions, argv))
 
 
 if __name__ == "__main__":

@@ -12,24 +12,13 @@ import sys
 from collections.abc import Sequence
 
 from recipes.cli import command, flags
+from recipes.options.common import LABEL_COLUMNS, PARALLEL_COLUMNS
+from recipes.options.training import PretrainOptions
 
 
 def main(argv: Sequence[str]) -> int:
-    definitions = [
-        *flags.training(),
-        *flags.new_encoder(),
-        flags.model("What to go on from, instead of a --preset"),
-        flags.whole("add_words", "First add this many of the text's most useful words to the vocabulary of --model."),
-        flags.number(
-            "mask_rate", "The share masked in training: 0.4, or 0.15 for a published model, as in validation."
-        ),
-        flags.switch("whole_word", "Mask whole words."),
-        flags.switch("next_sentence", "Add next-sentence prediction, for the bert-* presets."),
-        flags.switch("prepare_only", "Learn the vocabulary and fill the cache, then stop."),
-        *flags.corpus(),
-        *flags.reading(tables=False),
-    ]
-    return command.run("pretrain", command.parse("bert_pretrain", __doc__, definitions, argv))
+    definitions = flags.definitions(PretrainOptions, without=[*LABEL_COLUMNS, *PARALLEL_COLUMNS, "turns"])
+    return command.run("pretrain", PretrainOptions, command.parse("bert_pretrain", __doc__, definitions, argv))
 
 
 if __name__ == "__main__":

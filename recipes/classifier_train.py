@@ -10,13 +10,23 @@ import sys
 from collections.abc import Sequence
 
 from recipes.cli import command, flags
+from recipes.options.common import PARALLEL_COLUMNS
+from recipes.options.runs import (
+    ENCODER_PRESETS,
+    preset_help,
+)
+from recipes.options.training import ClassifyOptions
 
 _PRESETS = "; bilstm-attention, han, esim; vit-tiny (the default for images), perceiver-tiny, vivit-tiny for clips"
 
 
 def main(argv: Sequence[str]) -> int:
-    definitions = [*flags.training(), *flags.new_encoder(_PRESETS), *flags.classifying(), *flags.reading()]
-    return command.run("classify", command.parse("classifier_train", __doc__, definitions, argv))
+    definitions = flags.definitions(
+        ClassifyOptions,
+        without=[*PARALLEL_COLUMNS, "documents", "turns", "model", "freeze"],
+        preset=preset_help(ENCODER_PRESETS + _PRESETS),
+    )
+    return command.run("classify", ClassifyOptions, command.parse("classifier_train", __doc__, definitions, argv))
 
 
 if __name__ == "__main__":

@@ -13,21 +13,13 @@ from collections.abc import Sequence
 
 from recipes.cli import command, flags
 from recipes.cli.processes import split_at_dashes
+from recipes.options.training import CompareOptions
 
 
 def main(argv: Sequence[str]) -> int:
-    definitions = [
-        flags.repeated("setting", "A row of the table: its flags, after a name and a colon if you like. Repeat it."),
-        flags.text("output_dir", "The folder for the runs, the table and the plot.", "runs/compare"),
-        flags.whole("seeds", "How many times each setting is trained.", 3),
-        flags.text("metric", "The validation score to compare.", "loss"),
-        flags.text("lengths", "Also score each model on --valid with these values of --seq_len, with commas between."),
-        flags.whole("parallel", "Runs at a time, each on its share of the cores.", 1),
-    ]
     own, shared = split_at_dashes(argv)
-    options = command.parse("compare", __doc__, definitions, own)
-    options.shared = shared
-    return command.run("compare", options)
+    values = command.parse("compare", __doc__, flags.definitions(CompareOptions), own)
+    return command.run("compare", CompareOptions, values | {"shared": tuple(shared)})
 
 
 if __name__ == "__main__":

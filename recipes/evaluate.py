@@ -8,24 +8,13 @@ import sys
 from collections.abc import Sequence
 
 from recipes.cli import command, flags
+from recipes.options.common import model_help
+from recipes.options.inference import EvaluateOptions
 
 
 def main(argv: Sequence[str]) -> int:
-    definitions = [
-        flags.model("The model to score"),
-        *flags.model_settings(),
-        flags.text("data", "Files, folders or globs, with commas between."),
-        flags.text("reference", "The labels or the translations, one a line, if --data holds only texts."),
-        flags.whole("by_length", "For a translator: also score the rows in this many groups, by their sources' words."),
-        flags.whole("batch_size", "Rows computed at once.", 32),
-        flags.precision("float32"),
-        flags.cache(),
-        *flags.corpus(),
-        *flags.reading(),
-        *flags.parallel_columns(),
-        *flags.decoding(),
-    ]
-    return command.run("evaluate", command.parse("evaluate", __doc__, definitions, argv))
+    definitions = flags.definitions(EvaluateOptions, model=model_help("The model to score"))
+    return command.run("evaluate", EvaluateOptions, command.parse("evaluate", __doc__, definitions, argv))
 
 
 if __name__ == "__main__":

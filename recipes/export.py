@@ -10,23 +10,15 @@ import sys
 from collections.abc import Sequence
 
 from recipes.cli import command, flags
+from recipes.options.common import PARALLEL_COLUMNS, model_help
+from recipes.options.inference import ExportOptions
 
 
 def main(argv: Sequence[str]) -> int:
-    definitions = [
-        flags.model("The model to export"),
-        flags.text("output_dir", "Where it goes. For a SavedModel, its last part is the name that it is served by."),
-        flags.choice("format", "saved_model huggingface", "Who will open it.", "saved_model"),
-        flags.choice("precision", "float32 bfloat16 mixed_bfloat16", "The last two are the same.", "float32"),
-        flags.switch("int8", "Store the weights as int8, in a quarter of the size."),
-        flags.switch("xla", "Compile the backbone, for a server started with XLA."),
-        flags.whole("max_new_tokens", "The most that a request can ask for. Default: 256, or the model's own."),
-        *flags.model_settings(),
-        flags.text("examples", "An input as for predict, whose first 256 rows the export is checked and measured on."),
-        *flags.reading(),
-        flags.switch("overwrite", "Replace an earlier export for Transformers."),
-    ]
-    return command.run("export", command.parse("export", __doc__, definitions, argv))
+    definitions = flags.definitions(
+        ExportOptions, without=[*PARALLEL_COLUMNS, "documents"], model=model_help("The model to export")
+    )
+    return command.run("export", ExportOptions, command.parse("export", __doc__, definitions, argv))
 
 
 if __name__ == "__main__":

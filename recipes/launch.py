@@ -7,6 +7,7 @@ After -- comes a recipe or a script, and its arguments. If a worker fails, the o
 """
 
 import contextlib
+import dataclasses
 import json
 import os
 import signal
@@ -18,16 +19,21 @@ from pathlib import Path
 from typing import Any
 
 from recipes.cli import command, console, flags
-from recipes.cli.processes import free_addresses, share_of, split_at_dashes
+from recipes.cli.processes import free_addresses, part_of, split_at_dashes, usable_cores
 
 _GRACE_SECONDS = 10  # for the others to say what they saw
 
 
+@dataclasses.dataclass(frozen=True)
+class LaunchOptions:
+    workers: int = flags.whole("How many processes.", 2)
+
+
 def main(argv: Sequence[str]) -> int:
     own, program = split_at_dashes(argv)
-    options = command.parse("launch", __doc__, [flags.whole("workers", "How many processes.", 2)], own)
+    options = flags.fill(LaunchOptions, command.parse("launch", __doc__, flags.definitions(LaunchOptions), own))
     if not program:
-        return console.fail("Name what to run: python -m recipes.launch -- bert_pretrain ...", command.INPUT_ERROR)
+        return console.fail("Name what to run: python -m recipes.launch -- bert_pretrain ...", console.INPUT_ERROR)
     if not program[0].endswith(".py"):
         program[:1] = ["-m", f"recipes.{program[0].removeprefix('recipes.')}"]
     addresses = free_addresses(options.workers)
@@ -50,11 +56,11 @@ def _start(program: list[str], addresses: list[str], index: int) -> subprocess.P
     config = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
     environment = os.environ | {"TF_CONFIG": json.dumps(config)}
     if gpus := os.environ.get("CUDA_VISIBLE_DEVICES", _all_gpus()):
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(share_of(gpus.split(","), index, len(addresses)))
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(part_of(gpus.split(","), index, len(addresses)))
     # In a session of its own, a worker gets a terminal's Ctrl-C once, from here, and not twice.
     worker = subprocess.Popen(program, env=environment, start_new_session=True)
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(worker.pid, share_of(sorted(os.sched_getaffinity(0)), index, len(addresses)))
+    if cores := usable_cores():
+        os.sched_setaffinity(worker.pid, part_of(cores, index, len(addresses)))
     return worker
 
 

@@ -11,21 +11,27 @@ import sys
 from collections.abc import Sequence
 
 from recipes.cli import command, flags
+from recipes.options.common import LABEL_COLUMNS, PARALLEL_COLUMNS
+from recipes.options.runs import (
+    GENERATIVE_TOKENIZER_HELP,
+    preset_help,
+)
+from recipes.options.training import LanguageModelOptions
+
+_PRESETS = (
+    "gpt-nano (the default), -mini, -small, -base, -large; gpt2, gpt2-medium, -large, -xl; lstm-lm; "
+    "plain-nano, whose parts --set can swap; xl-nano, switch-nano"
+)
 
 
 def main(argv: Sequence[str]) -> int:
-    definitions = [
-        *flags.training(),
-        *flags.new_generator(
-            "gpt-nano (the default), -mini, -small, -base, -large; gpt2, gpt2-medium, -large, -xl; lstm-lm; "
-            "plain-nano, whose parts --set can swap; xl-nano, switch-nano"
-        ),
-        flags.text("prompt", "What the samples go on from. By default, the start of some held-out text."),
-        flags.switch("prepare_only", "Learn the vocabulary and fill the cache, then stop."),
-        *flags.corpus(),
-        *flags.reading(tables=False),
-    ]
-    return command.run("language_model", command.parse("lm_train", __doc__, definitions, argv))
+    definitions = flags.definitions(
+        LanguageModelOptions,
+        without=[*LABEL_COLUMNS, *PARALLEL_COLUMNS, "turns", "cased"],
+        preset=preset_help(_PRESETS),
+        tokenizer=GENERATIVE_TOKENIZER_HELP,
+    )
+    return command.run("language_model", LanguageModelOptions, command.parse("lm_train", __doc__, definitions, argv))
 
 
 if __name__ == "__main__":

@@ -11,30 +11,23 @@ import sys
 from collections.abc import Sequence
 
 from recipes.cli import command, flags
-
-_FINE_TUNING = (
-    *("output_dir", "overwrite", "steps", "epochs", "minutes", "batch_size", "optimizer", "learning_rate", "schedule"),
-    *("warmup", "seed", "valid_every", "checkpoint_every", "accumulate", "recompute", "profile", "precision"),
-    "cache_dir",
+from recipes.options.common import model_help
+from recipes.options.runs import (
+    batch_size_help,
 )
+from recipes.options.training import PruneOptions
 
 
 def main(argv: Sequence[str]) -> int:
-    definitions = [
-        flags.model("The model to prune"),
-        flags.text("train", "The data that heads are ranked and fine-tuned on, as for the model's own recipe."),
-        flags.text("valid", "The data that quality is measured on."),
-        *flags.parallel_files(),
-        flags.number("remove", "The share of the heads to remove.", 0.4),
-        flags.choice("method", "l0 gradient", "Learn a gate for each head, or rank them by their gradients.", "l0"),
-        flags.whole("ranking_steps", "The batches that ranking takes.", 200),
-        *(flag for flag in flags.training("Default: 32 rows, or 2,048 tokens of pairs.") if flag.name in _FINE_TUNING),
-        *flags.model_settings(),
-        *flags.corpus(),
-        *flags.reading(),
-        *flags.parallel_columns(),
-    ]
-    return command.run("prune", command.parse("prune", __doc__, definitions, argv))
+    definitions = flags.definitions(
+        PruneOptions,
+        without=["train_weights", "batch_tokens"],
+        model=model_help("The model to prune"),
+        train="The data that heads are ranked and fine-tuned on, as for the model's own recipe.",
+        valid="The data that quality is measured on.",
+        batch_size=batch_size_help("Default: 32 examples, or 2,048 tokens of pairs."),
+    )
+    return command.run("prune", PruneOptions, command.parse("prune", __doc__, definitions, argv))
 
 
 if __name__ == "__main__":

@@ -12,34 +12,29 @@ import sys
 from collections.abc import Sequence
 
 from recipes.cli import command, flags
+from recipes.options.common import LABEL_COLUMNS
+from recipes.options.runs import (
+    GENERATIVE_TOKENIZER_HELP,
+    batch_size_help,
+    preset_help,
+)
+from recipes.options.training import TranslateOptions
+
+_PRESETS = (
+    "transformer-tiny (the default), -base, -big; sutskever, bahdanau, luong, pointer-generator, hran; "
+    "captioner-tiny (the default for a table of images' paths)"
+)
 
 
 def main(argv: Sequence[str]) -> int:
-    definitions = [
-        *flags.parallel_files(),
-        *flags.training("By default, --batch_tokens=2048."),
-        *flags.new_generator(
-            "transformer-tiny (the default), -base, -big; sutskever, bahdanau, luong, pointer-generator, hran; "
-            "captioner-tiny (the default for a table of images' paths)"
-        ),
-        flags.source_prefix(),
-        flags.number(
-            "max_ratio",
-            "Leave out pairs this far off the usual ratio of lengths; 0 keeps all, as dialogues do.",
-            2.5,
-            True,
-        ),
-        flags.choice(
-            "best_metric", "bleu chrf rouge1 rouge2 rougeL loss", "Keep the weights that are best by this.", "bleu"
-        ),
-        flags.whole("patience", "Stop after this many validations with no new best; 0 never stops.", 0, least=0),
-        flags.switch("prepare_only", "Learn the vocabulary and fill the cache, then stop."),
-        flags.choice("documents", "auto lines files", "Whether two folders pair up by line or by file.", "auto"),
-        *flags.parallel_columns(),
-        flags.turns(),
-        *flags.reading(tables=False, text_column=False),
-    ]
-    return command.run("translate", command.parse("translator_train", __doc__, definitions, argv))
+    definitions = flags.definitions(
+        TranslateOptions,
+        without=[*LABEL_COLUMNS, "text_column", "cased"],
+        preset=preset_help(_PRESETS),
+        tokenizer=GENERATIVE_TOKENIZER_HELP,
+        batch_size=batch_size_help("By default, --batch_tokens=2048."),
+    )
+    return command.run("translate", TranslateOptions, command.parse("translator_train", __doc__, definitions, argv))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Runs a job as a command: flags in, results to standard output, one message for an error."""
 
 import contextlib
+import dataclasses
 import gc
 import importlib
 import os
@@ -8,20 +9,29 @@ import sys
 import tempfile
 import textwrap
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 from absl import flags
 
 from recipes.cli import console
-
-INPUT_ERROR, FAILURE, INTERRUPTED = 2, 1, 130
-
-
-class Options(types.SimpleNamespace):
-    """A command's flags by name, with its `recipe`, and the flags that the user gave as `typed`."""
+from recipes.cli.console import FAILURE, INPUT_ERROR, INTERRUPTED
+from recipes.cli.flags import fill
 
 
-def parse(recipe: str, usage: str | None, definitions: Sequence[flags.Flag], argv: Sequence[str]) -> Options:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _ProcessOptions:
+    """The flags that take effect before a job starts."""
+
+    imports: str | None = None
+    precision: str = "float32"
+    cache_dir: str | None = None
+    tpu: str | None = None
+
+
+def parse(recipe: str, usage: str | None, definitions: Sequence[flags.Flag], argv: Sequence[str]) -> dict[str, Any]:
+    """The flags' values by name, and the fields of a `Command`."""
     if {"--help", "-h", "--helpfull"} & set(argv):
         sys.stdout.write(_help(usage or "", definitions) + "\n")
         raise SystemExit(0)
@@ -35,7 +45,13 @@ def parse(recipe: str, usage: str | None, definitions: Sequence[flags.Flag], arg
         console.fail(f"{str(error).rstrip('.?')}. See python -m recipes.{recipe} --help.")
         raise SystemExit(INPUT_ERROR) from None
     typed = [line for flag in definitions if flag.present for line in flag.serialize().splitlines()]
-    return Options(recipe=recipe, typed=typed, **values.flag_values_dict())
+    defaults = types.MappingProxyType({flag.name: _immutable(flag.default) for flag in definitions})
+    parsed = {flag.name: _immutable(flag.value) for flag in definitions}
+    return parsed | {"recipe": recipe, "typed": tuple(typed), "defaults": defaults}
+
+
+def _immutable(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
 
 
 def _help(usage: str, definitions: Sequence[flags.Flag]) -> str:
@@ -49,20 +65,20 @@ def _help(usage: str, definitions: Sequence[flags.Flag]) -> str:
     return "\n".join(lines)
 
 
-def run(job: str, options: Options) -> int:
-    """Calls `run(options)` of the module `recipes.jobs.<job>`, and returns the exit status."""
+def run(job: str, record: type[Any], values: Mapping[str, Any]) -> int:
+    """Fills `record` from the parsed `values`, calls `recipes.jobs.<job>.run` with it, and returns the exit status."""
+    options, process = fill(record, values), fill(_ProcessOptions, values)
     try:
         with _native_output_hidden(), _garbage_uncollected():
             import tensorflow as tf
 
             import kzoo
-            from recipes.runs.setup import tune_process
-        tune_process(options)
+        _tune_process(process, trains="steps" in values)
     except KeyboardInterrupt:
         return INTERRUPTED
     try:
         with console.logging_to_stderr():
-            _import_users_modules(vars(options).get("imports"))
+            _import_users_modules(process.imports)
             importlib.import_module(f"recipes.jobs.{job}").run(options)
         return 0
     except kzoo.InputError as error:
@@ -75,7 +91,7 @@ def run(job: str, options: Options) -> int:
     except ChildProcessError as error:
         return console.fail(str(error), FAILURE)
     except OSError as error:
-        advice = "Nothing saved earlier is harmed: mend that, and run the same command again."
+        advice = "Nothing saved earlier is harmed: fix that, and run the same command again."
         return console.fail(f"Cannot write {error.filename or 'the output'}: {error.strerror}. {advice}", FAILURE)
     except (FloatingPointError, MemoryError, kzoo.serving.ExportError) as error:
         return console.fail(str(error) or "Memory ran out. Try --accumulate=2, or a smaller --batch_size.", FAILURE)
@@ -85,6 +101,17 @@ def run(job: str, options: Options) -> int:
         cause = error.message.strip().splitlines()[-1][:200]
         console.fail(f"Lost contact with another worker ({cause}). Start them all again to resume.")
         os._exit(FAILURE)  # an orderly exit would wait for that worker too
+
+
+def _tune_process(options: _ProcessOptions, trains: bool) -> None:
+    """Only training compiles for long enough that the compiled code is worth keeping."""
+    import kzoo
+    from kzoo.data.cache import default_cache_dir
+    from kzoo.io.storage.writing import is_local
+
+    cache_dir = options.cache_dir or default_cache_dir()
+    compiled_dir = Path(cache_dir, "compiled") if trains and is_local(cache_dir) and not options.tpu else None
+    kzoo.tune_process("mixed_bfloat16" if options.precision == "bfloat16" else options.precision, compiled_dir)
 
 
 def _import_users_modules(names: str | None) -> None:

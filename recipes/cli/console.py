@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
+INPUT_ERROR, FAILURE, INTERRUPTED = 2, 1, 130  # exit statuses
 _PLAIN_SECONDS = 20
 
 
@@ -18,7 +19,7 @@ def one_line(text: str) -> str:
     return "".join(filter(str.isprintable, " ".join(text.split())))
 
 
-def fail(message: str, status: int = 1) -> int:
+def fail(message: str, status: int = FAILURE) -> int:
     say(f"Error: {message}")
     return status
 
@@ -46,13 +47,13 @@ def logging_to_stderr() -> Iterator[None]:
 
 @contextlib.contextmanager
 def progress() -> Iterator[Callable[[float, str], None]]:
-    """Yields `show(share_done, text)`, which is cheap enough to call on every step."""
+    """Yields `show(fraction_done, text)`, which is cheap enough to call on every step."""
     if not sys.stderr.isatty():
         latest = said = ""
 
-        def note(share: float, text: str) -> None:
+        def note(fraction: float, text: str) -> None:
             nonlocal latest
-            latest = f"{share:4.0%} {text}"
+            latest = f"{fraction:4.0%} {text}"
 
         def say_latest() -> None:
             """From a thread, so that a long wait, as for the compiler, is not a silent one."""
@@ -73,13 +74,13 @@ def progress() -> Iterator[Callable[[float, str], None]]:
         *columns, console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=4
     ) as bar:
         task = bar.add_task("", total=1.0)
-        yield lambda share, text: bar.update(task, completed=share, description=text)
+        yield lambda fraction, text: bar.update(task, completed=fraction, description=text)
 
 
 @contextlib.contextmanager
-def watching(text: str, share_done: Callable[[], float]) -> Iterator[None]:
+def watching(text: str, fraction_done: Callable[[], float]) -> Iterator[None]:
     """Shows the progress of work that does not report it."""
-    with progress() as show, _every(0.25, lambda: show(share_done(), text)):
+    with progress() as show, _every(0.25, lambda: show(fraction_done(), text)):
         yield
 
 

@@ -1,6 +1,7 @@
 """What the commands that start other processes share."""
 
 import contextlib
+import os
 import socket
 from collections.abc import Sequence
 from typing import Any
@@ -18,5 +19,11 @@ def free_addresses(count: int) -> list[str]:
         return [f"127.0.0.1:{server.getsockname()[1]}" for server in servers]
 
 
-def share_of(items: Sequence[Any], index: int, count: int) -> Sequence[Any]:
+def usable_cores() -> list[int]:
+    """This is empty on a system that cannot pin a process to some cores."""
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+
+
+def part_of(items: Sequence[Any], index: int, count: int) -> Sequence[Any]:
+    """Divides `items` into `count` parts, and returns one. No part is empty."""
     return items[index * len(items) // count : (index + 1) * len(items) // count] or [items[index % len(items)]]

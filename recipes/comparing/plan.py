@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from kzoo import InputError
-from recipes.cli.command import Options
+from recipes.options.training import CompareOptions
 
 RECIPES = ("bert_pretrain", "bert_finetune", "lm_train", "translator_train", "classifier_train")
 _BUDGETS = {"steps", "epochs", "minutes"}
@@ -38,7 +38,7 @@ class Plan:
     scoring: list[str]  # the flags with which `recipes.evaluate` reads the validation data
 
 
-def plan_of(options: Options) -> Plan:
+def plan_of(options: CompareOptions) -> Plan:
     recipe, *shared = options.shared or [""]
     if (recipe := recipe.removeprefix("recipes.")) not in RECIPES:
         raise InputError(f"After --, name the recipe to compare, and give its flags. Choose from {', '.join(RECIPES)}.")

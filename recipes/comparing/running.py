@@ -12,7 +12,7 @@ from typing import Any
 from kzoo import InputError
 from kzoo.io.storage.manifest import Manifest
 from kzoo.io.storage.writing import json_bytes
-from recipes.cli.command import INPUT_ERROR
+from recipes.cli.console import INPUT_ERROR
 from recipes.comparing.plan import Plan, Setting
 from recipes.runs import files
 

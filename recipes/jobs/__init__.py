@@ -1,1 +1,1 @@
-"""The work of each command, as a function of its parsed flags."""
+"""The work of each command, as a function of its options."""

@@ -8,37 +8,37 @@ from kzoo import InputError
 from kzoo.io import ParallelText, ReadOptions, read_inputs
 from kzoo.tasks import Conversation, Embedder, Retriever
 from recipes.cli import console
-from recipes.cli.command import Options
-from recipes.runs import setup
+from recipes.jobs.loading import decoding_arguments, load_for_text
+from recipes.options.inference import ChatOptions
+from recipes.runs.checks import read_options, require
 
 _RESET, _ANSWERS = "/reset", 3
 
 
-def run(options: Options) -> None:
-    setup.require(options, "model")
-    model = setup.load_for_text(options)
+def run(options: ChatOptions) -> None:
+    model, _ = load_for_text(options.saved, options.command)
     if options.table or options.answers or isinstance(model, Embedder):
         answer, turns = _retrieving(model, options), []
     elif model.generates:
-        conversation = Conversation(model, precision=options.precision, **setup.decoding_options(options, model))
+        conversation = Conversation(model, precision=options.precision, **decoding_arguments(options.decoding, model))
         answer, turns = lambda text: console.one_line(conversation.reply(text)), conversation.turns
     else:
         raise InputError(f"A {type(model).__name__} cannot chat. Give a generative model, or an embedder and --table.")
-    for text in _lines(ReadOptions() if options.table else setup.read_options(options)):
+    for text in _lines(ReadOptions() if options.table else read_options(options.reading)):
         if text == _RESET:
             turns.clear()
         elif text:
             print(answer(text), flush=True)
 
 
-def _retrieving(model: Any, options: Options) -> Callable[[str], str]:
+def _retrieving(model: Any, options: ChatOptions) -> Callable[[str], str]:
     if not isinstance(model, Embedder):
         raise InputError(f"--table and --answers are for an embedder, not a {type(model).__name__}.")
-    if options.top_k:
-        raise InputError(f"--top_k is for sampling. For the best {options.top_k} answers, give --answers.")
-    setup.decoding_options(options, model)
-    setup.require(options, "table")
-    pairs = list(ParallelText(options.table, options=setup.read_options(options)))
+    if options.decoding.top_k:
+        raise InputError(f"--top_k is for sampling. For the best {options.decoding.top_k} answers, give --answers.")
+    decoding_arguments(options.decoding, model)
+    (table,) = require(options.command, table=options.table)
+    pairs = list(ParallelText(table, options=read_options(options.reading)))
     console.say(f"Reading {len(pairs):,} questions")
     retriever = Retriever(model, pairs, options.precision)
 

@@ -11,7 +11,7 @@ _SHOWN = 10  # entries of a list that is too long to print
 
 def report(results: dict[str, Any], metric: str) -> str:
     numbers = {name: value for name, value in results.items() if isinstance(value, float)}
-    title = f"The best weights by {metric} (step {results['step']:,}), on {results['rows']:,} validation rows:"
+    title = f"The best weights by {metric} (step {results['step']:,}), on {results['rows']:,} validation examples:"
     sections = [title + "\n" + _table([[name, f"{value:.4f}"] for name, value in numbers.items()])]
     if by_class := results.get("by_class"):
         sections.append(_by_class(by_class))
@@ -48,7 +48,7 @@ def _by_class(by_class: dict[str, dict[str, Any]]) -> str:
         title = f"The labels with the lowest F1 (results.json has all {len(by_class):,}):\n"
     names = "precision", "recall", "f1"
     rows = [[_shown(x), *(f"{by_class[x][name]:.3f}" for name in names), f"{by_class[x]['rows']:,}"] for x in labels]
-    return title + _table([["", *names, "rows"], *rows])
+    return title + _table([["", *names, "examples"], *rows])
 
 
 def _matrix(matrix: list[list[int]], labels: list[str]) -> str:
@@ -59,7 +59,7 @@ def _matrix(matrix: list[list[int]], labels: list[str]) -> str:
 
 def _confusions(confusions: list[dict[str, Any]]) -> str:
     rows = [[_shown(x["label"]), _shown(x["predicted"]), f"{x['rows']:,}"] for x in confusions[:_SHOWN]]
-    return "The commonest confusions:\n" + _table([["true label", "predicted", "rows"], *rows])
+    return "The commonest confusions:\n" + _table([["true label", "predicted", "examples"], *rows])
 
 
 def _shown(label: str) -> str:

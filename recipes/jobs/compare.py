@@ -13,11 +13,11 @@ from pathlib import Path
 from kzoo import InputError
 from kzoo.io.storage.manifest import Manifest, refuse_to_replace
 from kzoo.io.storage.writing import is_local, json_bytes, list_folder, locked, starts_like
-from recipes.cli.command import Options
-from recipes.cli.processes import share_of
+from recipes.cli.processes import part_of, usable_cores
 from recipes.comparing.plan import plan_of
 from recipes.comparing.running import Run
 from recipes.comparing.table import Records, scores_of, table_of
+from recipes.options.training import CompareOptions
 from recipes.runs.curves import draw_comparison
 from recipes.runs.files import PNG
 
@@ -26,7 +26,7 @@ log = logging.getLogger("kzoo")
 RECORDS, TABLE, PLOT = "comparison.json", "comparison.md", "comparison.png"
 
 
-def run(options: Options) -> None:
+def run(options: CompareOptions) -> None:
     plan, path = plan_of(options), options.output_dir
     if not is_local(path) or os.path.isfile(path):
         raise InputError(f"--output_dir must be a folder on this machine, not {path}.")
@@ -68,9 +68,9 @@ def _recognize(folder: str) -> Iterator[str]:
 def _finish_all(runs: list[Run], parallel: int, metric: str) -> None:
     """Stops at the first error. Runs that are under way then save a checkpoint."""
     free: queue.SimpleQueue = queue.SimpleQueue()
-    cores = sorted(os.sched_getaffinity(0)) if parallel > 1 and hasattr(os, "sched_getaffinity") else []
+    cores = usable_cores() if parallel > 1 else []
     for index in range(parallel):
-        free.put(cores and share_of(cores, index, parallel))
+        free.put(cores and part_of(cores, index, parallel))
     stopping = threading.Event()
 
     def finish(number: int, run: Run) -> None:

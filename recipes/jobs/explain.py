@@ -13,35 +13,47 @@ from kzoo.analysis.report import require_replaceable
 from kzoo.io import read_parses
 from kzoo.io.text.dialogues import last_turns
 from kzoo.tasks import Seq2Seq
-from recipes.cli.command import Options
-from recipes.jobs.rows import input_rows
-from recipes.runs import files, setup
+from recipes.jobs.loading import load_for_text, read_model_inputs
+from recipes.options.common import ReadingOptions
+from recipes.options.inference import ExplainOptions
+from recipes.runs import files
+from recipes.runs.checks import read_options, require
 
 log = logging.getLogger("kzoo")
 
 
-def run(options: Options) -> None:
-    setup.require(options, "model")
+def run(options: ExplainOptions) -> None:
+    require(options.command, model=options.saved.model)
     if options.text is None and not (options.data or options.parses):
         raise InputError("Give --text, or --data. See python -m recipes.explain --help.")
     _check_output(options.output, "output", (".html", ".htm"))
     if options.arrays:
         _check_output(options.arrays, "arrays", (".npz",))
-    files.refuse_inputs(options, filter(os.path.exists, [options.output, options.arrays or ""]))
-    parses = read_parses(options.parses, setup.read_options(options))[: options.rows] if options.parses else []
-    model = setup.load_for_text(options)
+    files.refuse_inputs(options.inputs, filter(os.path.exists, [options.output, options.arrays or ""]))
+    parses = read_parses(options.parses, read_options(options.reading))[: options.rows] if options.parses else []
+    model, _ = load_for_text(options.saved, options.command)
     if options.data or parses:
         require_heads(model, "A study of a corpus (--data, --parses)")
-    rows = _read(model, options) if options.data else [(" ".join(parse.words), None) for parse in parses]
-    text, pair = (options.text, options.pair) if options.text is not None else rows[0]
+    examples: list[tuple[str, str | None]] = [(" ".join(parse.words), None) for parse in parses]
+    if options.data:
+        examples = _read(model, options.data, options.reading, options.rows)
+    text, pair = (options.text, options.pair) if options.text is not None else examples[0]
     text = last_turns(text, model.turns) if isinstance(model, Seq2Seq) and model.turns else text
-    settings = {name: getattr(options, name) for name in ("max_tokens", "probes", "label", "seed")}
     log.info("Explaining the text")
-    report = analysis.explain(model, text, pair, steps=options.gradient_steps, **settings)
+    report = analysis.explain(
+        model,
+        text,
+        pair,
+        steps=options.gradient_steps,
+        max_tokens=options.max_tokens,
+        probes=options.probes,
+        label=options.label,
+        seed=options.seed,
+    )
     if report.left_out:
         log.warning("The text is cut, and %s tokens are left out (--max_tokens, --seq_len).", f"{report.left_out:,}")
-    if rows:
-        texts: list[Any] = [row[0] if row[1] is None else row for row in rows]
+    if examples:
+        texts: list[Any] = [first if second is None else (first, second) for first, second in examples]
         report.survey = analysis.survey_corpus(model, texts, parses=parses, mapping=options.mapping, seed=options.seed)
     report.save(options.output)
     print(f"The report is in {options.output}")
@@ -56,8 +68,8 @@ def _check_output(path: str, flag: str, endings: tuple[str, ...]) -> None:
     require_replaceable(path)
 
 
-def _read(model: Any, options: Options) -> list[tuple[str, str | None]]:
-    filled = (row for row in input_rows(model, options.data, setup.read_options(options)) if row.text.strip())
-    if not (rows := [(row.text, row.pair) for row in itertools.islice(filled, options.rows)]):
-        raise InputError(f"{options.data} has no text.")
-    return rows
+def _read(model: Any, source: str, reading: ReadingOptions, count: int) -> list[tuple[str, str | None]]:
+    filled = (row for row in read_model_inputs(model, source, read_options(reading)) if row.text.strip())
+    if not (examples := [(row.text, row.pair) for row in itertools.islice(filled, count)]):
+        raise InputError(f"{source} has no text.")
+    return examples

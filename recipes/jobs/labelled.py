@@ -1,4 +1,4 @@
-"""A fine-tuning job's training and validation rows, as the flags name them."""
+"""A fine-tuning job's training and validation examples, as the flags name them."""
 
 import collections
 import contextlib
@@ -12,39 +12,44 @@ import numpy as np
 from kzoo import InputError
 from kzoo.data.mixtures import weighted_sources
 from kzoo.data.splits import split_rows
+from kzoo.io import Examples
 from kzoo.io.notes import listing
 from kzoo.io.storage.checkpoints import checkpoint_path, checkpoint_steps
 from kzoo.io.storage.folder import read_config
 from kzoo.io.storage.writing import list_folder
-from recipes.cli.command import Options
 from recipes.jobs.heads import Head
-from recipes.runs import folder, setup
+from recipes.options.common import Command
+from recipes.options.runs import (
+    DataOptions,
+)
+from recipes.runs import files
+from recipes.runs.checks import ignore, train_weights
 
 log = logging.getLogger("kzoo")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Labelled:
     train: Any  # `Examples`, `Tagged` or `Questions`
     valid: Any
-    row_weights: list[float] | None  # they give each source its fraction of the loss
+    weights: list[float] | None  # one for each training example, to give each source its fraction of the loss
 
 
-def read_labelled(options: Options, head: Head) -> Labelled:
-    fractions = setup.train_weights(options)
-    sources, train = weighted_sources(options.train, fractions), head.read(options.train)
+def read_labelled(options: DataOptions, valid_share: float, head: Head, command: Command) -> Labelled:
+    fractions = train_weights(options)
+    sources, train = weighted_sources(options.train or "", fractions), head.read(options.train)
     parts = [head.read(source, train) for source in sources] if fractions else [train]
     train, source_of = _joined(parts), np.repeat(np.arange(len(parts)), [len(part) for part in parts])
     if options.valid:
-        setup.ignore(options, ["valid_share"], "is for when there is no --valid")
+        ignore(command, ["valid_share"], "is for when there is no --valid")
         valid = head.read(options.valid, train, validates=True)
-    elif options.valid_share < 1:
-        kept, held = split_rows(head.for_splitting(train), options.valid_share)
+    elif valid_share < 1:
+        kept, held = split_rows(head.for_splitting(train), valid_share)
         train, valid, source_of = train.take(kept), train.take(held), source_of[kept]
     else:
-        raise InputError(f"--valid_share must be below 1, not {options.valid_share}.")
-    log.info("Rows: %s for training, %s for validation", f"{len(train):,}", f"{len(valid):,}")
-    if getattr(train, "target", None) == "label":
+        raise InputError(f"--valid_share must be below 1, not {valid_share}.")
+    log.info("Examples: %s for training, %s for validation", f"{len(train):,}", f"{len(valid):,}")
+    if isinstance(train, Examples) and train.target == "label":
         log.info("Labels: %s", listing([f"{k} ({n:,})" for k, n in collections.Counter(train.targets).most_common()]))
     weights = (np.array(fractions)[source_of] / np.bincount(source_of)[source_of]).tolist() if fractions else None
     return Labelled(train, valid, weights)
@@ -55,7 +60,7 @@ def keep_label_order(labelled: Labelled, path: str) -> bool:
 
     A run that began when numbered labels were sorted as text ("1", "10", "2") has its logits in that order.
     """
-    labels, seeds = vars(labelled.train).get("labels"), os.path.join(path, folder.SEEDS)
+    labels, seeds = vars(labelled.train).get("labels"), os.path.join(path, files.SEEDS)
     runs = [path, *(os.path.join(seeds, seed) for seed in list_folder(seeds))]
     for checkpoint in (checkpoint_path(run, step) for run in runs for step in checkpoint_steps(run)):
         with contextlib.suppress(InputError):  # Resuming reports a damaged checkpoint.
@@ -66,9 +71,9 @@ def keep_label_order(labelled: Labelled, path: str) -> bool:
     return False
 
 
-def columns_of(rows: Any) -> dict[str, list[Any]]:
-    """The fields that have an entry for each row."""
-    return {name: value for name, value in vars(rows).items() if isinstance(value, list) and name != "labels"}
+def columns_of(examples: Any) -> dict[str, list[Any]]:
+    """The fields that have an entry for each example."""
+    return {name: value for name, value in vars(examples).items() if isinstance(value, list) and name != "labels"}
 
 
 def _joined(parts: list[Any]) -> Any:

@@ -3,6 +3,7 @@
 import logging
 import shlex
 import textwrap
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,14 @@ import tensorflow as tf
 import kzoo
 from kzoo.tasks import CausalLM
 from kzoo.training.cluster import is_chief
-from recipes.cli.command import Options
 from recipes.jobs import raw_text
+from recipes.options.runs import (
+    BudgetOptions,
+    MonitoringOptions,
+)
+from recipes.options.training import (
+    LanguageModelOptions,
+)
 from recipes.runs import folder, training
 from recipes.runs.origin import generators
 
@@ -21,57 +28,94 @@ log = logging.getLogger("kzoo")
 _SAMPLE_BYTES = 200
 
 
-def run(options: Options) -> None:
-    if (
-        text := raw_text.prepare(options, generators(CausalLM, "gpt-nano", prefix_space=False), as_stream=True)
-    ) is None:
+def run(options: LanguageModelOptions) -> None:
+    plan = raw_text.plan_run(options, generators(CausalLM, "gpt-nano", prefix_space=False))
+    options, strategy = plan.options, plan.strategy
+
+    # Data
+    text = raw_text.tokenize(options.data, plan.origin, as_stream=True)
+    if options.prepare_only:
+        raw_text.say_prepared(text, options.data.cache_dir)
         return
     origin, tokenizer = text.origin, text.tokenizer
-    own: dict[str, Any] = {"seq_len": origin.seq_len, "decoding": origin.saved.get("decoding")}
-    with text.strategy.scope():
-        model: Any = origin.make_task(lambda x: CausalLM(x, tokenizer, **own), options.seed, keep_head=True)
-    shape = text.shape | {"in_order": bool(model.carried_size)}
+
+    # Model, and then the batches, since a model that carries a state must read the text in order
+    with strategy.scope():
+        arguments = {"seq_len": origin.seq_len, "decoding": origin.saved.get("decoding")}
+        model = origin.make_task(arguments, options.seed, keep_head=True)
+    shape: dict[str, Any] = {
+        "seq_len": origin.seq_len,
+        "batch_size": plan.batch_size,
+        "in_order": bool(model.carried_size),
+    }
     data = kzoo.data.causal_lm(text.train, tokenizer, weights=text.weights, seed=options.seed, **shape)
     held_out = kzoo.data.causal_lm(text.valid, tokenizer, training=False, **shape)
-    bytes_per_token = held_out.metadata.bytes_per_token
-    prompt = _opening(held_out, tokenizer) if options.prompt is None else options.prompt
+    sample = _sampler(model, held_out, options.prompt, options.seed)
 
-    def sample() -> str:
-        length = max(1, round(_SAMPLE_BYTES / bytes_per_token))
-        new = model.generate(prompt, length, temperature=0.8, seed=options.seed)
-        return textwrap.indent(_printable(prompt + new), "  | ", lambda _: True)
+    settings = text.settings() | {"batch_size": plan.batch_size}
+    settings |= training.optimizer_settings(options.optimizer, options.seed)
+    with folder.claim(options.folder, settings, strategy, tokenizer) as path:
+        # Fit
+        training.compile_task(model, options.optimizer, options.step, options.seed)
+        results = _fit(model, data, held_out, options.budget, options.monitoring, path, sample)
+
+        # Save
+        training.save(model, options.command, path, results, f"{_report(results)}\n\n{sample()}")
+    if is_chief(strategy):
+        print(f"\nNext, type at it:\n  python -m recipes.predict --model={shlex.quote(path)} --temperature=0.8")
+
+
+def _fit(
+    model: Any,
+    data: tf.data.Dataset,
+    held_out: tf.data.Dataset,
+    length: BudgetOptions,
+    monitoring: MonitoringOptions,
+    path: str,
+    sample: Callable[[], str],
+) -> dict[str, Any]:
+    """Trains the model, and returns its results on the held-out text."""
 
     def score(batches: tf.data.Dataset) -> dict[str, Any]:
-        if not model.run.is_over and is_chief(text.strategy):
+        if not model.run.is_over and is_chief(model.distribute_strategy):
             log.info("Step %s, sample:\n%s", f"{model.run.step:,}", sample())
         return model.score_batches(batches)
 
-    with folder.claim(options, text.settings(options), text.strategy, text.tokenizer) as path:
-        training.compile_task(model, options, options.seed)
-        baseline = raw_text.unigram_loss(data.metadata.token_counts, held_out.metadata.token_counts)
-        budget, validation = raw_text.plan(options, data, held_out, score)
-        training.fit(
-            model, data, options, path, budget, validation, baseline=baseline, ends_on_all=lambda: model.run.is_over
-        )
-        scores = validation.last or model.score_batches(held_out)
-        results = {"step": model.run.step, **scores, "unigram_loss": baseline}
-        report = (
-            f"Held-out loss: {scores['loss']:.3f} (unigram baseline: {baseline:.3f}), perplexity "
-            f"{scores['perplexity']:,.2f}, {scores['bits_per_byte']:.3f} bits per byte, after {model.run.step:,} steps"
-            f"\n\n{sample()}"
-        )
-        training.publish(model, options, path, results, report)
-    if is_chief(text.strategy):
-        print(f"\nNext, type at it:\n  python -m recipes.predict --model={shlex.quote(path)} --temperature=0.8")
+    baseline = raw_text.unigram_loss(data.metadata.token_counts, held_out.metadata.token_counts)
+    budget, validation = raw_text.budget_and_validation(length, monitoring.valid_every, data, held_out, score)
+    training.fit(
+        model, data, monitoring, path, budget, validation, baseline=baseline, ends_on_all=lambda: model.run.is_over
+    )
+    scores = validation.last or model.score_batches(held_out)
+    return {"step": model.run.step, **scores, "unigram_loss": baseline}
+
+
+def _report(results: dict[str, Any]) -> str:
+    return (
+        f"Held-out loss: {results['loss']:.3f} (unigram baseline: {results['unigram_loss']:.3f}), perplexity "
+        f"{results['perplexity']:,.2f}, {results['bits_per_byte']:.3f} bits per byte, after {results['step']:,} steps"
+    )
+
+
+def _sampler(model: Any, held_out: tf.data.Dataset, given_prompt: str | None, seed: int) -> Callable[[], str]:
+    """A function that shows how the model now continues the prompt."""
+    prompt = _opening(held_out, model.tokenizer) if given_prompt is None else given_prompt
+
+    def sample() -> str:
+        length = max(1, round(_SAMPLE_BYTES / held_out.metadata.bytes_per_token))
+        new = model.generate(prompt, length, temperature=0.8, seed=seed)
+        return textwrap.indent(_printable(prompt + new), "  | ", lambda _: True)
+
+    return sample
 
 
 def _opening(held_out: tf.data.Dataset, tokenizer: Any) -> str:
     """Two or three whole words of held-out text."""
     ids = next(iter(held_out))[0]["token_ids"].numpy()
-    text = tokenizer.decode(max((row[row != tokenizer.end_id] for row in ids), key=np.size)[:24])
+    text = tokenizer.decode(max((sequence[sequence != tokenizer.end_id] for sequence in ids), key=np.size)[:24])
     return " ".join(text.split()[1:-1][:3])
 
 
 def _printable(text: str) -> str:
-    """A young model writes control codes too, which a terminal would obey."""
+    """A barely trained model generates control codes too, which a terminal would obey."""
     return "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text)

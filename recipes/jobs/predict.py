@@ -1,29 +1,31 @@
-"""Answers a stream of rows."""
+"""Answers a stream of inputs."""
 
+import dataclasses
 import itertools
 import json
 import sys
 
 from kzoo.decoding.options import settle
 from recipes.cli import console
-from recipes.cli.command import Options
-from recipes.jobs.rows import input_rows
-from recipes.runs import setup
+from recipes.cli.flags import with_values
+from recipes.jobs.loading import decoding_arguments, load_for_text, read_model_inputs
+from recipes.options.inference import PredictOptions
+from recipes.runs.checks import at_most_one, read_options
 
-_SORTED_TOGETHER = 1024  # rows
+_SORTED_TOGETHER = 1024  # examples
 # JSON allows these raw, but some readers would end the line there.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
-def run(options: Options) -> None:
-    setup.require(options, "model")
-    model = setup.load_for_text(options, "images", "clips")
-    generates, decoding = model.generates, setup.decoding_options(options, model)
+def run(options: PredictOptions) -> None:
+    model, ignored = load_for_text(options.saved, options.command, "images", "clips")
+    reading = with_values(options.reading, ignored)
+    generates, decoding = model.generates, decoding_arguments(options.decoding, model)
     settle(model.decoding if model.generates else {}, decoding)  # so that an error shows before anything is typed
-    setup.at_most_one(options, "source_column", "text_column")
-    options.text_column = options.text_column or options.source_column
+    at_most_one(source_column=reading.source_column, text_column=reading.text_column)
+    reading = dataclasses.replace(reading, text_column=reading.text_column or reading.source_column)
     keep = [name.strip() for name in options.keep_columns.split(",")] if options.keep_columns else []
-    rows = input_rows(model, options.input, setup.read_options(options), keep)
+    rows = read_model_inputs(model, options.input, read_options(reading), keep)
     is_typed = options.input is None and sys.stdin.isatty()
     if is_typed:
         console.say(
@@ -34,8 +36,8 @@ def run(options: Options) -> None:
         texts, pairs = [row.text for row in group], None if group[0].pair is None else [row.pair for row in group]
         if generates and is_typed:
             decoding["on_text"] = lambda text: print(text, end="", file=sys.stderr, flush=True)
-        if "seed" in decoding:  # a prompt that comes again gets another sample
-            decoding["seed"] = options.seed + total
+        if options.decoding.seed is not None:  # a prompt that comes again gets another sample
+            decoding["seed"] = options.decoding.seed + total
         results = model.infer(texts, pairs, batch_size=options.batch_size, precision=options.precision, **decoding)
         if "on_text" in decoding:
             console.say("")

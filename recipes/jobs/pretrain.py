@@ -1,5 +1,6 @@
 """Masked-LM pretraining, from raw text to a model folder."""
 
+import dataclasses
 import itertools
 import logging
 import shlex
@@ -10,57 +11,116 @@ import tensorflow as tf
 
 import kzoo
 from kzoo.data.masked_lm import TRAINING_MASK_RATE, VALIDATION_MASK_RATE
+from kzoo.models import BackboneConfig
 from kzoo.tasks import MaskedLM
 from kzoo.training.cluster import is_chief
-from recipes.cli.command import Options
 from recipes.jobs import raw_text
+from recipes.options.runs import (
+    BudgetOptions,
+    MonitoringOptions,
+)
+from recipes.options.training import (
+    MaskingOptions,
+    PretrainOptions,
+)
 from recipes.runs import folder, training
 from recipes.runs.origin import encoders
 
 log = logging.getLogger("kzoo")
 
 
-def run(options: Options) -> None:
-    if (text := raw_text.prepare(options, encoders(MaskedLM, options))) is None:
-        return
-    tokenizer: Any = text.tokenizer
-    origin, paired = text.origin, options.next_sentence
-    if origin.config.published:
-        options.mask_rate = options.mask_rate or VALIDATION_MASK_RATE  # as it was most likely trained
-    masking = {name: getattr(options, name) for name in ("mask_rate", "whole_word", "next_sentence")}
-    data = kzoo.data.masked_lm(text.train, tokenizer, weights=text.weights, seed=options.seed, **text.shape, **masking)
-    held_out = kzoo.data.masked_lm(text.valid, tokenizer, training=False, next_sentence=paired, **text.shape)
-    with text.strategy.scope():
-        model = origin.make_task(
-            lambda backbone: MaskedLM(backbone, tokenizer, seq_len=origin.seq_len, next_sentence=paired),
-            options.seed,
-            keep_head=origin.saved.get("kind") == MaskedLM.kind,
-        )
+def run(options: PretrainOptions) -> None:
+    plan = raw_text.plan_run(options, encoders(MaskedLM, options.origin.cased))
+    options, strategy = plan.options, plan.strategy
 
-    with folder.claim(options, text.settings(options) | masking, text.strategy, text.tokenizer) as path:
-        training.compile_task(model, options, options.seed)
-        counts = data.metadata.token_counts, held_out.metadata.token_counts
-        baseline = raw_text.unigram_loss(*counts, tokenizer.special_ids)
-        budget, validation = raw_text.plan(options, data, held_out, lambda batches: model.score_batches(batches))
-        rate, before = options.mask_rate or TRAINING_MASK_RATE, {}
-        caption = f"Training masks {rate:.0%} of the tokens and validation {VALIDATION_MASK_RATE:.0%}. More are harder."
-        caption *= rate != VALIDATION_MASK_RATE
-        caption += " Only training has dropout, which raises its loss." * bool(origin.config.dropout)
-        if options.model:
-            log.info("Scoring the model as it is, on the held-out text")
-            before["starting_loss"] = model.score_batches(held_out)["loss"]
-        picture = {"baseline": baseline, "caption": caption.strip(), "ends_on_all": lambda: model.run.is_over}
-        training.fit(model, data, options, path, budget, validation, **picture)
-        scores = validation.last or model.score_batches(held_out)
-        results = {"step": model.run.step, **scores, **before, "unigram_loss": baseline}
-        training.publish(model, options, path, results, _report(results, model, held_out))
-    if is_chief(text.strategy):
-        print(
-            "\nNext, fill a mask of your own, or fine-tune on a table of texts and labels:\n"
-            f"  echo 'This is {tokenizer.readable(tokenizer.mask_id)} first model.' | "
-            f"python -m recipes.predict --model={shlex.quote(path)}\n"
-            f"  python -m recipes.bert_finetune --model={shlex.quote(path)} --train=labelled.csv"
-        )
+    # Data
+    text = raw_text.tokenize(options.data, plan.origin, add_words=options.add_words)
+    if options.prepare_only:
+        raw_text.say_prepared(text, options.data.cache_dir)
+        return
+    origin, masking = text.origin, _masking_for(text.origin.config, options.masking)
+    data, held_out = _masked_batches(text, masking, plan.batch_size, options.seed)
+
+    # Model
+    with strategy.scope():
+        arguments = {"seq_len": origin.seq_len, "next_sentence": masking.next_sentence}
+        model = origin.make_task(arguments, options.seed, keep_head=origin.is_same_task)
+
+    settings = text.settings() | {"batch_size": plan.batch_size}
+    settings |= training.optimizer_settings(options.optimizer, options.seed) | dataclasses.asdict(masking)
+    with folder.claim(options.folder, settings, strategy, text.tokenizer) as path:
+        # Fit
+        training.compile_task(model, options.optimizer, options.step, options.seed)
+        caption = _caption(masking, origin.config)
+        results = _fit(model, data, held_out, options.budget, options.monitoring, path, caption, bool(origin.stored))
+
+        # Save
+        training.save(model, options.command, path, results, _report(results, model, held_out))
+    if is_chief(strategy):
+        _suggest_next_commands(text.tokenizer, path)
+
+
+def _masking_for(config: BackboneConfig, masking: MaskingOptions) -> MaskingOptions:
+    """By default, a Hugging Face model goes on with the fraction of masks that it was most likely trained with."""
+    if config.published and not masking.mask_rate:
+        return dataclasses.replace(masking, mask_rate=VALIDATION_MASK_RATE)
+    return masking
+
+
+def _masked_batches(
+    text: raw_text.Text, masking: MaskingOptions, batch_size: int, seed: int
+) -> tuple[tf.data.Dataset, tf.data.Dataset]:
+    """The batches for training, and those for validation."""
+    tokenizer: Any = text.tokenizer
+    shape: dict[str, Any] = {"seq_len": text.origin.seq_len, "batch_size": batch_size}
+    return (
+        kzoo.data.masked_lm(
+            text.train, tokenizer, weights=text.weights, seed=seed, **shape, **dataclasses.asdict(masking)
+        ),
+        kzoo.data.masked_lm(text.valid, tokenizer, training=False, next_sentence=masking.next_sentence, **shape),
+    )
+
+
+def _fit(
+    model: Any,
+    data: tf.data.Dataset,
+    held_out: tf.data.Dataset,
+    length: BudgetOptions,
+    monitoring: MonitoringOptions,
+    path: str,
+    caption: str,
+    is_pretrained: bool,
+) -> dict[str, Any]:
+    """Trains the model, and returns its results on the held-out text."""
+    counts = data.metadata.token_counts, held_out.metadata.token_counts
+    baseline, before = raw_text.unigram_loss(*counts, model.tokenizer.special_ids), {}
+    budget, validation = raw_text.budget_and_validation(
+        length, monitoring.valid_every, data, held_out, model.score_batches
+    )
+    if is_pretrained:
+        log.info("Scoring the model as it is, on the held-out text")
+        before["starting_loss"] = model.score_batches(held_out)["loss"]
+    plot: dict[str, Any] = {"baseline": baseline, "caption": caption, "ends_on_all": lambda: model.run.is_over}
+    training.fit(model, data, monitoring, path, budget, validation, **plot)
+    scores = validation.last or model.score_batches(held_out)
+    return {"step": model.run.step, **scores, **before, "unigram_loss": baseline}
+
+
+def _caption(masking: MaskingOptions, config: BackboneConfig) -> str:
+    """Explains why the plot's training loss may lie above its validation loss."""
+    fraction = masking.mask_rate or TRAINING_MASK_RATE
+    caption = f"Training masks {fraction:.0%} of the tokens and validation {VALIDATION_MASK_RATE:.0%}. More are harder."
+    caption *= fraction != VALIDATION_MASK_RATE
+    return (caption + " Only training has dropout, which raises its loss." * bool(config.dropout)).strip()
+
+
+def _suggest_next_commands(tokenizer: Any, path: str) -> None:
+    print(
+        "\nNext, fill a mask of your own, or fine-tune on a table of texts and labels:\n"
+        f"  echo 'This is {tokenizer.readable(tokenizer.mask_id)} first model.' | "
+        f"python -m recipes.predict --model={shlex.quote(path)}\n"
+        f"  python -m recipes.bert_finetune --model={shlex.quote(path)} --train=labelled.csv"
+    )
 
 
 def _report(results: dict[str, Any], model: Any, held_out: tf.data.Dataset) -> str:

@@ -1,5 +1,6 @@
 """Ranks a model's heads, removes the least needed, and perhaps fine-tunes what is left."""
 
+import dataclasses
 import json
 import logging
 import os
@@ -14,106 +15,135 @@ from kzoo import InputError, analysis
 from kzoo.analysis.reading import require_heads
 from kzoo.formats.loading import open_model
 from kzoo.io.storage.writing import read_file
-from recipes.cli.command import Options
-from recipes.jobs.trials import Trial, trial_for
-from recipes.runs import files, folder, setup, training
+from recipes.cli.flags import with_values
+from recipes.jobs.loading import load_for_text
+from recipes.jobs.pruning_data import PruningData, pruning_data
+from recipes.options.runs import (
+    BudgetOptions,
+    MonitoringOptions,
+)
+from recipes.options.training import (
+    PruneOptions,
+    RankingOptions,
+)
+from recipes.runs import files, folder, training
 from recipes.runs.budget import Budget
+from recipes.runs.checks import check_sizes, ignore, require
 from recipes.runs.curves import draw_pruning
 from recipes.runs.validation import Validation
 
 log = logging.getLogger("kzoo")
 
 _CURVE = (0, 0.2, 0.4, 0.6, 0.8)  # the fractions of heads removed
-_TURNS = 5
+_TIMINGS = 5
+_FOR_FINE_TUNING = "optimizer", "learning_rate", "schedule", "warmup", "valid_every", "checkpoint_every"
 
 
-def run(options: Options) -> None:
-    setup.require(options, "model")
-    setup.at_most_one(options, "steps", "epochs", "minutes")
-    is_tuned = bool(options.steps or options.epochs or options.minutes)
+def run(options: PruneOptions) -> None:
+    command, ranking, is_tuned = options.command, options.ranking, options.budget.is_given
+    (source,) = require(command, model=options.saved.model)
+    check_sizes(options.budget, options.batches)
     if not is_tuned:
-        tuning = ["optimizer", "learning_rate", "schedule", "warmup", "valid_every", "checkpoint_every"]
-        setup.ignore(options, tuning, "is for fine-tuning, which needs --steps, --epochs or --minutes")
-    if not options.remove < 1:
-        raise InputError(f"--remove is a fraction of the heads, such as 0.4, not {options.remove:g}.")
-    folder.check_early(options)
-    model = setup.load_for_text(options)
+        ignored = ignore(command, _FOR_FINE_TUNING, "is for fine-tuning, which needs --steps, --epochs or --minutes")
+        options = with_values(options, ignored)
+    if not ranking.remove < 1:
+        raise InputError(f"--remove is a fraction of the heads, such as 0.4, not {ranking.remove:g}.")
+    folder.check_early(options.folder)
+
+    # Model
+    model, _ = load_for_text(options.saved, command)
     require_heads(model, "Pruning")
-    heads = len(model.backbone.heads())
-    count, most = round(options.remove * heads), heads - sum(map(len, model.backbone.attentions().values()))
-    if not 1 <= count <= most:
-        raise InputError(
-            f"--remove={options.remove:g} is {count} of the model's {heads} heads. At least one must go and, since "
-            f"each attention keeps one, at most {most}."
-        )
-    trial = trial_for(model, options)
+    heads, count = len(model.backbone.heads()), _count_to_remove(model, ranking.remove)
+
+    # Data
+    batch_size, seq_len = options.batches.batch_size, options.saved.seq_len
+    data = pruning_data(model, options.data, command, batch_size=batch_size, seq_len=seq_len, seed=options.seed)
+
     settings = {
-        "model": open_model(options.model).fingerprint(),
-        "data": trial.fingerprint,
-        "seq_len": trial.batches.metadata.seq_len,
-        **{name: getattr(options, name) for name in ("remove", "method", "ranking_steps", "batch_size")},
-        **training.optimizer_settings(options),
+        "model": open_model(source).fingerprint(),
+        "data": data.fingerprint,
+        "seq_len": data.batches.metadata.seq_len,
+        **dataclasses.asdict(ranking),
+        "batch_size": batch_size,
+        **training.optimizer_settings(options.optimizer, options.seed),
     }
-    with folder.claim(options, settings, tf.distribute.get_strategy(), model.tokenizer) as path:
-        order, curve = _ranked(model, trial, options, path, count)
-        pruned = analysis.remove_heads(model, order[:count])
-        scores = _fine_tune(pruned, trial, options, path) if is_tuned else curve[heads - count]
-        metric, points = trial.metric, {kept: found[trial.metric] for kept, found in curve.items()}
+    with folder.claim(options.folder, settings, tf.distribute.get_strategy(), model.tokenizer) as path:
+        # Prune, and fit
+        order, curve = _ranked(model, data, ranking, options.seed, path, count)
+        pruned, scores = analysis.remove_heads(model, order[:count]), curve[heads - count]
+        if is_tuned:
+            training.compile_task(pruned, options.optimizer, options.step, options.seed)
+            scores = _fine_tune(pruned, data, options.budget, options.monitoring, path)
+
+        # Save
+        metric, points = data.metric, {kept: found[data.metric] for kept, found in curve.items()}
         plot = draw_pruning(points, heads - count, scores[metric] if is_tuned else None, metric)
         files.manifest_of(path).write({files.PRUNING_CURVE: plot})
         results = scores | {"heads": heads - count, "parameters": pruned.count_params()}
-        results |= {"speed_up": _speed_up(model, pruned, trial), "before": curve[heads]}
+        results |= {"speed_up": _speed_up(model, pruned, data), "before": curve[heads]}
         lines = [
             f"Heads: {heads - count} of {heads}. Parameters: {pruned.count_params():,} of {model.count_params():,}",
             f"Validation {metric}: {points[heads]:.4g} with all heads, {points[heads - count]:.4g} after pruning"
             + f", {scores[metric]:.4g} after fine-tuning" * is_tuned,
             f"Speed: {results['speed_up']:.2f} times the original's, on this machine",
         ]
-        training.publish(pruned, options, path, results, "\n".join(lines))
+        training.save(pruned, command, path, results, "\n".join(lines))
     print(f"Its quality by the heads kept is in {shlex.quote(os.path.join(path, files.PRUNING_CURVE))}")
 
 
+def _count_to_remove(model: Any, fraction: float) -> int:
+    heads = len(model.backbone.heads())
+    count, most = round(fraction * heads), heads - sum(map(len, model.backbone.attentions().values()))
+    if not 1 <= count <= most:
+        raise InputError(
+            f"--remove={fraction:g} is {count} of the model's {heads} heads. At least one must go and, since "
+            f"each attention keeps one, at most {most}."
+        )
+    return count
+
+
 def _ranked(
-    model: Any, trial: Trial, options: Options, path: str, count: int
+    model: Any, data: PruningData, options: RankingOptions, seed: int, path: str, count: int
 ) -> tuple[list[str], dict[int, dict[str, Any]]]:
     """The heads in the order of removal, and the scores by the number kept. A resumed run finds both in its folder."""
     if not tf.io.gfile.exists(file := os.path.join(path, files.PRUNING)):
         heads, curve = len(model.backbone.heads()), {}
         log.info("Ranking %d heads on %s batches", heads, f"{options.ranking_steps:,}")
-        settings = {"method": options.method, "steps": options.ranking_steps, "seed": options.seed}
-        order = analysis.rank_heads(model, trial.batches, remove=count / heads, **settings)
+        settings: dict[str, Any] = {"method": options.method, "steps": options.ranking_steps, "seed": seed}
+        order = analysis.rank_heads(model, data.batches, remove=count / heads, **settings)
         for removed in sorted({count, *(min(round(fraction * heads), len(order)) for fraction in _CURVE)}):
-            scores = curve[heads - removed] = trial.score(analysis.remove_heads(model, order[:removed]))
-            log.info("%d heads: %s %.4g", heads - removed, trial.metric, scores[trial.metric])
+            scores = curve[heads - removed] = data.score(analysis.remove_heads(model, order[:removed]))
+            log.info("%d heads: %s %.4g", heads - removed, data.metric, scores[data.metric])
         files.write_json(path, files.PRUNING, {"order": list(map(str, order)), "scores_by_heads_kept": curve})
     stored = json.loads(read_file(file))
     return stored["order"], {int(kept): scores for kept, scores in stored["scores_by_heads_kept"].items()}
 
 
-def _fine_tune(model: Any, trial: Trial, options: Options, path: str) -> dict[str, Any]:
+def _fine_tune(
+    model: Any, data: PruningData, length: BudgetOptions, monitoring: MonitoringOptions, path: str
+) -> dict[str, Any]:
     """Keeps the last weights, so that the validation data chooses nothing."""
     seq_len = model.seq_len
-    training.compile_task(model, options, options.seed)
-    budget = Budget(options, trial.batches.steps_per_epoch, 0)
+    budget = Budget(length, data.batches.steps_per_epoch, 0)
     validation = Validation(
-        lambda _: trial.score(model),
+        lambda _: data.score(model),
         budget,
-        lambda steps: options.valid_every or steps,
-        trial.metric,
-        trial.metric == "loss",
+        lambda steps: monitoring.valid_every or steps,
+        data.metric,
+        data.metric == "loss",
     )
-    training.fit(model, trial.batches, options, path, budget, validation)
+    training.fit(model, data.batches, monitoring, path, budget, validation)
     model.seq_len = seq_len  # `fit` took the data's
-    return validation.last or trial.score(model)
+    return validation.last or data.score(model)
 
 
-def _speed_up(model: Any, pruned: Any, trial: Trial) -> float:
-    """The median of a few turns. The first traces the functions, and does not count."""
+def _speed_up(model: Any, pruned: Any, data: PruningData) -> float:
+    """The median of a few timings. The first traces the functions, and does not count."""
 
     def seconds(model: Any) -> float:
         started = time.perf_counter()
-        trial.work(model)
+        data.work(model)
         return time.perf_counter() - started
 
     fresh = analysis.remove_heads(pruned, [])  # without the precision and the compiled steps of fine-tuning
-    return statistics.median([seconds(model) / seconds(fresh) for _ in range(1 + _TURNS)][1:])
+    return statistics.median([seconds(model) / seconds(fresh) for _ in range(1 + _TIMINGS)][1:])

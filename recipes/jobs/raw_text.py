@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -14,14 +14,22 @@ from kzoo.data.mixtures import weighted_sources
 from kzoo.io import Corpus
 from kzoo.tokenizers import Tokenizer
 from recipes.cli import console
-from recipes.cli.command import Options
+from recipes.cli.flags import with_values
 from recipes.jobs.docstrings import docstring_corpus
-from recipes.runs import folder, setup, training
+from recipes.options.runs import (
+    BudgetOptions,
+    DataOptions,
+)
+from recipes.options.training import (
+    RawTextOptions,
+)
+from recipes.runs import devices, folder
 from recipes.runs.budget import Budget
-from recipes.runs.memory import require_room
+from recipes.runs.checks import check_sizes, read_options, train_weights
+from recipes.runs.folder import digest
 from recipes.runs.origin import Family, Origin, origin_of
 from recipes.runs.validation import Validation
-from recipes.runs.vocabulary import learn_tokenizer, warn_of_unknown_tokens
+from recipes.runs.vocabulary import warn_of_unknown_tokens, with_tokenizer
 
 log = logging.getLogger("kzoo")
 
@@ -29,54 +37,94 @@ _DEFAULT_EPOCHS = 3
 # Three minutes go further in small steps, over a small vocabulary.
 _DEMO_MINUTES, _DEMO_BATCH_SIZE, _DEMO_VOCAB_SIZE = 3.0, 16, 4096
 
+Options = TypeVar("Options", bound=RawTextOptions)
 
-@dataclasses.dataclass
-class RawText:
+
+@dataclasses.dataclass(frozen=True)
+class Plan(Generic[Options]):
+    """What is decided before any text is read."""
+
+    options: Options  # with the defaults of the architecture and, if there is no --train, of the demonstration
     strategy: tf.distribute.Strategy
     origin: Origin
+    batch_size: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Text:
+    origin: Origin  # with the tokenizer
     tokenizer: Tokenizer
     train: list[TokenCache]
     valid: list[TokenCache]
     weights: list[float] | None
-    shape: dict[str, Any]  # `seq_len` and `batch_size`
 
-    def settings(self, options: Options) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         """What must stay the same for a run to resume."""
         return {
             "train": [cache.fingerprint for cache in self.train],
             "valid": [cache.fingerprint for cache in self.valid],
             "train_weights": self.weights,
             **self.origin.settings(),
-            **self.shape,
-            **training.optimizer_settings(options),
         }
 
 
-def prepare(options: Options, family: Family, as_stream: bool = False) -> RawText | None:
-    """Checks the flags, and tokenizes the text. Returns None if that is all that was asked for."""
-    strategy = setup.strategy_for(options)
-    is_demo, cache_dir = options.train is None, options.cache_dir or default_cache_dir()
-    origin = origin_of(options, family, **({"vocab_size": _DEMO_VOCAB_SIZE} if is_demo and not options.model else {}))
-    batch_size = setup.batch_size(options, origin.seq_len, strategy, _DEMO_BATCH_SIZE if is_demo else 32)
+def plan_run(options: Options, family: Family) -> Plan[Options]:
+    """Checks the flags, and chooses the devices, the architecture and the batch size."""
+    check_sizes(options.budget, options.batches)
+    strategy = devices.strategy_for_cached_text(options.devices, options.data.cache_dir, options.prepare_only)
+    is_demo = options.data.train is None
+    defaults = {"vocab_size": _DEMO_VOCAB_SIZE} if is_demo and not options.origin.model else {}
+    origin = origin_of(family, options.origin, options.data.reading, options.command, defaults=defaults)
+    options = with_values(options, origin.flag_values)
+    usual_size = _DEMO_BATCH_SIZE if is_demo else 32
+    batch_size = devices.batch_size(options.batches, options.step, origin.seq_len, strategy, usual_size)
     if not options.prepare_only:
-        folder.check_early(options)
-        require_room(origin, options, batch_size, strategy)
+        folder.check_early(options.folder)
+        devices.require_room(origin, batch_size, options.step, options.devices, strategy)
     if is_demo:
-        log.info("With no --train, the text is the docstrings of the installed packages.")
-        options.train, options.documents = docstring_corpus(cache_dir), "lines"
-        options.minutes = options.minutes or (None if options.steps or options.epochs else _DEMO_MINUTES)
-
-    weights = setup.train_weights(options)
-    tokenizer, train, valid = _tokenize(options, origin, weights, as_stream)
-    if options.prepare_only:
-        print(f"{sum(cache.tokens for cache in train):,} tokens are ready in {cache_dir}")
-        return None
-    shape = {"seq_len": origin.seq_len, "batch_size": batch_size}
-    return RawText(strategy, origin, tokenizer, train, valid, weights, shape)
+        options = with_values(options, _demo_flags(options.budget, options.data.cache_dir))
+    return Plan(options, strategy, origin, batch_size)
 
 
-def plan(options: Options, data: tf.data.Dataset, held_out: tf.data.Dataset, score: Any) -> tuple[Budget, Validation]:
-    """`score` takes batches: on the way a sample that costs a few percent of the training, and at the end all."""
+def _demo_flags(budget: BudgetOptions, cache_dir: str | None) -> dict[str, Any]:
+    log.info("With no --train, the text is the docstrings of the installed packages.")
+    values = {"train": docstring_corpus(cache_dir or default_cache_dir()), "documents": "lines"}
+    return values if budget.is_given else {**values, "minutes": _DEMO_MINUTES}
+
+
+def tokenize(options: DataOptions, origin: Origin, as_stream: bool = False, add_words: int | None = None) -> Text:
+    """Learns or extends the vocabulary if need be, and fills the token caches."""
+    weights, reading = train_weights(options), read_options(options.reading)
+    sources = weighted_sources(options.train or "", weights)
+    corpora = [Corpus(source, reading, verbatim=as_stream) for source in sources]
+    valid_corpus = Corpus(options.valid, reading, verbatim=as_stream) if options.valid else None
+    with console.watching("counting words", lambda: float(np.mean([corpus.share_read for corpus in corpora]))):
+        fingerprint = None if origin.tokenizer else digest([corpus.fingerprint() for corpus in corpora])
+        origin, tokenizer = with_tokenizer(origin, itertools.chain(*corpora), options.cache_dir, fingerprint)
+        if add_words:
+            origin, tokenizer = origin.with_words(itertools.chain(*corpora), add_words)
+
+    def cached(corpus: Corpus, hold_out: bool = False) -> tuple[TokenCache, Any]:
+        with console.watching("tokenizing", lambda: corpus.share_read):
+            build = tokenize_stream if as_stream else tokenize_corpus
+            return build(corpus, tokenizer, options.cache_dir, hold_out=hold_out)
+
+    train, valid = map(list, zip(*(cached(corpus, hold_out=not valid_corpus) for corpus in corpora), strict=True))
+    valid = [cached(valid_corpus)[0]] if valid_corpus else valid
+    log.info("Training text: %s", _describe(train, tokenizer))
+    log.info("%s text: %s", "Validation" if valid_corpus else "Held-out", _describe(valid, tokenizer))
+    warn_of_unknown_tokens(tokenizer, {"training text": itertools.chain(*corpora)}, train)
+    return Text(origin, tokenizer, train, valid, weights)
+
+
+def say_prepared(text: Text, cache_dir: str | None) -> None:
+    print(f"{sum(cache.tokens for cache in text.train):,} tokens are ready in {cache_dir or default_cache_dir()}")
+
+
+def budget_and_validation(
+    options: BudgetOptions, valid_every: int | None, data: tf.data.Dataset, held_out: tf.data.Dataset, score: Any
+) -> tuple[Budget, Validation]:
+    """`score` takes batches. During the run it gets a sample that costs a few percent of the time, and then all."""
     budget = Budget(options, data.steps_per_epoch, _DEFAULT_EPOCHS * data.steps_per_epoch, len(held_out) / 3)
 
     def score_some(steps_between: int | None) -> Any:
@@ -84,32 +132,7 @@ def plan(options: Options, data: tf.data.Dataset, held_out: tf.data.Dataset, sco
             log.info("Scoring all the held-out text. Any scores so far were of a sample, so they may differ.")
         return score(held_out.take(steps_between // 10 + 1) if steps_between else held_out)
 
-    return budget, Validation(score_some, budget, lambda steps: options.valid_every or max(10, -(-steps // 10)))
-
-
-def _tokenize(
-    options: Options, origin: Origin, weights: list[float] | None, as_stream: bool
-) -> tuple[Tokenizer, list[TokenCache], list[TokenCache]]:
-    reading = setup.read_options(options)
-    corpora = [Corpus(source, reading, verbatim=as_stream) for source in weighted_sources(options.train, weights)]
-    valid_corpus = options.valid and Corpus(options.valid, reading, verbatim=as_stream)
-    with console.watching("counting words", lambda: float(np.mean([corpus.share_read for corpus in corpora]))):
-        fingerprint = None if origin.tokenizer else setup.digest([corpus.fingerprint() for corpus in corpora])
-        tokenizer = learn_tokenizer(origin, options, itertools.chain(*corpora), fingerprint)
-        if getattr(options, "add_words", None):
-            tokenizer = origin.add_words(itertools.chain(*corpora), options.add_words)
-
-    def tokenize(corpus: Corpus, hold_out: bool = False) -> tuple[TokenCache, Any]:
-        with console.watching("tokenizing", lambda: corpus.share_read):
-            build = tokenize_stream if as_stream else tokenize_corpus
-            return build(corpus, tokenizer, options.cache_dir, hold_out=hold_out)
-
-    train, valid = map(list, zip(*(tokenize(corpus, hold_out=not valid_corpus) for corpus in corpora), strict=True))
-    valid = [tokenize(valid_corpus)[0]] if valid_corpus else valid
-    log.info("Training text: %s", _describe(train, tokenizer))
-    log.info("%s text: %s", "Validation" if valid_corpus else "Held-out", _describe(valid, tokenizer))
-    warn_of_unknown_tokens(tokenizer, {"training text": itertools.chain(*corpora)}, train)
-    return tokenizer, train, valid
+    return budget, Validation(score_some, budget, lambda steps: valid_every or max(10, -(-steps // 10)))
 
 
 def _describe(caches: list[TokenCache], tokenizer: Tokenizer) -> str:

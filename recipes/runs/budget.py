@@ -10,11 +10,11 @@ from typing import Any
 import keras
 
 from kzoo.training.cluster import from_all_workers
-from recipes.cli.command import Options
+from recipes.options.runs import BudgetOptions
 
 log = logging.getLogger("kzoo")
 
-_MEASURED_SHARE = 0.25
+_MEASURED_FRACTION = 0.25
 
 
 class Budget(keras.callbacks.Callback):
@@ -24,7 +24,9 @@ class Budget(keras.callbacks.Callback):
     follows the same schedule on a machine of another speed.
     """
 
-    def __init__(self, options: Options, steps_per_epoch: int, default_steps: int, other_steps: float = 0.0) -> None:
+    def __init__(
+        self, options: BudgetOptions, steps_per_epoch: int, default_steps: int, other_steps: float = 0.0
+    ) -> None:
         """`other_steps` is what the final validation will cost, in training steps."""
         super().__init__()
         self._minutes, self._other_steps = options.minutes, other_steps
@@ -52,11 +54,11 @@ class Budget(keras.callbacks.Callback):
             return
         self._times.append(time.monotonic())
         spent = self._spent = self._times[-1] - self._times[0]
-        seconds, run = 60 * self._minutes, self.model.run
+        seconds, run = 60 * (self._minutes or 0), self.model.run
         recent = self._times[1:][-200:]  # the first step is mostly compilation
         pace = statistics.median(b - a for a, b in itertools.pairwise(recent)) if recent[1:] else 0.0
         left = 0.95 * (seconds - spent) / pace - self._other_steps if pace else 1000  # 5% for validation
-        is_settled = len(recent) > 3 and spent > _MEASURED_SHARE * seconds
+        is_settled = len(recent) > 3 and spent > _MEASURED_FRACTION * seconds
         left, is_settled = from_all_workers(self.model.distribute_strategy, left, is_settled)[0]
         self._steps = run.end = run.step + max(0 if is_settled else 1, round(left))
         if is_settled:

@@ -29,7 +29,8 @@ from kzoo.io.storage.writing import (
     remove_if_empty,
     starts_like,
 )
-from recipes.cli.command import Options
+from recipes.options.common import Command, Inputs
+from recipes.options.runs import FolderOptions
 
 SETTINGS, FLAGS, RESULTS, CARD = "run.json", "flags.txt", "results.json", "README.md"
 METRICS, CURVES, TENSORBOARD, SEEDS = "metrics.jsonl", "curves.png", "tensorboard", "seeds"
@@ -37,11 +38,6 @@ PRUNING, PRUNING_CURVE, PACE = "pruning.json", "pruning.png", "pace.json"
 PNG = rb"\x89PNG.{0,100}Matplotlib"
 
 _OF_TRAINING = (METRICS, CURVES, PACE, f"{TENSORBOARD}/", f"{checkpoints.CHECKPOINTS}/")
-_DATA_FLAGS = (
-    *(f"{part}{side}" for part in ("train", "valid") for side in ("", "_source", "_target")),
-    *("embeddings", "prepared", "data", "parses", "examples"),
-)
-_MODEL_FLAGS = "model", "teacher", "tokenizer"
 # Release 0.1 kept no manifest, so its files are known by their names and by how they start.
 _RELEASED = {
     re.escape(SETTINGS): rb'\{\s*"recipe": "(bert_\w+|\w+_train|prune)"',
@@ -66,8 +62,8 @@ def write_json(folder: str, name: str, value: Any) -> None:
     manifest_of(folder).write({name: json_bytes(value)})
 
 
-def flag_file(options: Options) -> bytes:
-    return "".join(f"{flag}\n" for flag in options.typed if flag != "--overwrite").encode()
+def flag_file(command: Command) -> bytes:
+    return "".join(f"{flag}\n" for flag in command.typed if flag != "--overwrite").encode()
 
 
 def stored_settings(folder: str) -> dict[str, Any] | None:
@@ -78,15 +74,15 @@ def stored_settings(folder: str) -> dict[str, Any] | None:
     return stored if isinstance(stored, dict) and "recipe" in stored else None
 
 
-def in_the_way(options: Options, folder: str, tokenizer_files: Iterable[str]) -> list[str]:
+def in_the_way(options: FolderOptions, folder: str, tokenizer_files: Iterable[str]) -> list[str]:
     """The user's files that this run would remove or replace."""
     names = [SETTINGS, RESULTS, CARD, CONFIG, WEIGHTS, *tokenizer_files, *_OF_TRAINING]
     # The user may have edited the run's flags, and passed them with --flagfile.
-    names += [] if holds(os.path.join(folder, FLAGS), flag_file(options)) else [FLAGS]
-    names += [PRUNING, PRUNING_CURVE] if options.recipe == "prune" else []
+    names += [] if holds(os.path.join(folder, FLAGS), flag_file(options.command)) else [FLAGS]
+    names += [PRUNING, PRUNING_CURVE] if options.command.recipe == "prune" else []
     found, trained_in = manifest_of(folder).in_the_way(names), [folder]
-    if (seeds := getattr(options, "seeds", 1)) > 1:
-        subfolders = [f"{SEEDS}/{seed}/" for seed in range(options.seed, options.seed + seeds)]
+    if options.seeds > 1:
+        subfolders = [f"{SEEDS}/{seed}/" for seed in range(options.seed, options.seed + options.seeds)]
         found += manifest_of(folder).in_the_way(subfolders)
         trained_in += [os.path.join(folder, name.rstrip("/")) for name in subfolders]
         for path in trained_in[1:]:
@@ -101,7 +97,7 @@ def in_the_way(options: Options, folder: str, tokenizer_files: Iterable[str]) ->
     return found
 
 
-def require_inputs_safe(options: Options, folder: str) -> None:
+def require_inputs_safe(inputs: Inputs, folder: str) -> None:
     """Refuses a command that reads one of the earlier run's own files."""
     files = []
     for path in _run_folders(folder):
@@ -109,13 +105,13 @@ def require_inputs_safe(options: Options, folder: str) -> None:
         for step in checkpoints.checkpoint_steps(path):
             checkpoint = checkpoints.checkpoint_path(path, step)
             files += [os.path.join(checkpoint, name) for name in list_folder(checkpoint)]
-    refuse_inputs(options, files)
+    refuse_inputs(inputs, files)
 
 
-def refuse_inputs(options: Options, files: Iterable[str]) -> None:
+def refuse_inputs(inputs: Inputs, files: Iterable[str]) -> None:
     """Refuses if the command reads any of `files`, which it is about to remove or replace."""
     if at_stake := {_real(file): file for file in files}:
-        read = at_stake.keys() & map(_real, _inputs(options))
+        read = at_stake.keys() & map(_real, _paths_of(inputs))
         refuse_to_replace((at_stake[file] for file in read), "that this command reads")
 
 
@@ -152,11 +148,11 @@ def _real(path: str) -> str:
     return os.path.realpath(path) if is_local(path) else path
 
 
-def _inputs(options: Options) -> Iterator[str]:
+def _paths_of(inputs: Inputs) -> Iterator[str]:
     """An archive is not looked into, since no run writes one."""
-    for path in filter(None, (getattr(options, name, None) for name in _MODEL_FLAGS)):
+    for path in inputs.folders:
         yield from (path, *(os.path.join(path, name) for name in list_folder(path)))
-    for source in filter(None, (getattr(options, name, None) for name in _DATA_FLAGS)):
+    for source in inputs.sources:
         for entry in map(os.path.expanduser, split_sources(source)):
             yield entry
             if tf.io.gfile.isdir(entry) or glob.escape(entry) != entry:

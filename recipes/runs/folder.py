@@ -1,6 +1,7 @@
 """Claims a folder for a run, which then starts, resumes or starts again there."""
 
 import contextlib
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -18,18 +19,16 @@ from kzoo.io.storage.manifest import refuse_to_replace
 from kzoo.io.storage.writing import LOCK, is_leftover, json_bytes, list_folder, locked, read_file, remove, write_files
 from kzoo.tokenizers import Tokenizer
 from kzoo.training import cluster
-from recipes.cli.command import Options
+from recipes.options.runs import FolderOptions
 from recipes.runs import files
 from recipes.runs.files import CURVES, FLAGS, METRICS, SEEDS, SETTINGS, manifest_of, stored_settings
 
 log = logging.getLogger("kzoo")
 
 _OVERWRITING = ".overwriting"  # marks an unfinished run that began with --overwrite
-# These may change on resume, but workers that differed in them would wait for each other.
-_IN_STEP = ("steps", "epochs", "minutes", "valid_every", "patience", "best_metric", "seeds", "precision", "accumulate")
 
 
-def check_early(options: Options) -> None:
+def check_early(options: FolderOptions) -> None:
     """The refusals that need no data, so that they come before it is read."""
     path = options.output_dir
     if path is None:
@@ -38,7 +37,7 @@ def check_early(options: Options) -> None:
         return
     if tf.io.gfile.exists(path) and not tf.io.gfile.isdir(path):
         raise InputError(f"--output_dir={path} is a file.")
-    model = getattr(options, "model", None)
+    model = options.inputs.model
     if model and (os.path.realpath(model) + "/").startswith(os.path.realpath(path) + "/"):
         raise InputError("--output_dir would replace --model. Choose another; to resume, repeat the run's own command.")
     if not options.overwrite and stored_settings(path) is None and (found := _visible(path)):
@@ -46,25 +45,25 @@ def check_early(options: Options) -> None:
             f"{path} holds files that are not a kzoo run's, such as {found[0]}. Choose another --output_dir, "
             "or pass --overwrite to write beside them."
         )
-    files.require_inputs_safe(options, path)
+    files.require_inputs_safe(options.inputs, path)
     if files.in_the_way(options, path, ()):  # The tokenizer is not known yet, but one refusal should list everything.
         refuse_to_replace(files.in_the_way(options, path, Tokenizer.all_files()))
 
 
 @contextlib.contextmanager
 def claim(
-    options: Options, settings: dict[str, Any], strategy: tf.distribute.Strategy, tokenizer: Tokenizer | None
+    options: FolderOptions, settings: dict[str, Any], strategy: tf.distribute.Strategy, tokenizer: Tokenizer | None
 ) -> Iterator[str]:
     """Yields the run's folder, locked. A run resumes there only if all its `settings` are the same.
 
     `tokenizer` is that of the model that the run will write.
     """
-    settings = json.loads(json.dumps({"recipe": options.recipe, **settings}))
-    path = options.output_dir or _default_folder(options.recipe, settings)
+    settings = json.loads(json.dumps({"recipe": options.command.recipe, **settings}))
+    path = options.output_dir or _default_folder(options.command.recipe, settings)
     refuse_to_replace(files.in_the_way(options, path, tokenizer.assets() if tokenizer else ()))
-    in_step = {name: getattr(options, name, None) for name in _IN_STEP}
-    digest = int(hashlib.sha256(json.dumps([settings, in_step], sort_keys=True).encode()).hexdigest()[:12], 16)
-    if len(set(cluster.from_all_workers(strategy, digest)[:, 0])) > 1:
+    shared = json.dumps([settings, dataclasses.asdict(options.synchronized)], sort_keys=True)
+    checksum = int(hashlib.sha256(shared.encode()).hexdigest()[:12], 16)
+    if len(set(cluster.from_all_workers(strategy, checksum)[:, 0])) > 1:
         raise InputError("The workers have different data, models or flags. Give all of them the same.")
     cluster.require_shared_folder(strategy, path)
     is_chief = cluster.is_chief(strategy)
@@ -85,13 +84,18 @@ def claim(
                 files.remove_run(path)
             for name in filter(is_leftover, list_folder(path)):
                 remove(os.path.join(path, name))
-            manifest_of(path).write({SETTINGS: json_bytes(settings), FLAGS: files.flag_file(options)})
+            manifest_of(path).write({SETTINGS: json_bytes(settings), FLAGS: files.flag_file(options.command)})
             if options.overwrite:
                 write_files(path, {_OVERWRITING: b""})
         cluster.from_all_workers(strategy, 0)  # nobody resumes from what the chief is removing
         yield path
         if is_chief:
             remove(os.path.join(path, _OVERWRITING))
+
+
+def digest(value: Any) -> str:
+    """Stands for data in a run's settings."""
+    return hashlib.sha256(json.dumps(value, default=lambda image: image.digest).encode()).hexdigest()
 
 
 def copy_logs(source: str, target: str) -> None:

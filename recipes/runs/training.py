@@ -1,4 +1,4 @@
-"""Compiles and fits a task as the flags say, and writes the finished model."""
+"""Compiles and fits a task as the options say, and writes the finished model."""
 
 import dataclasses
 import functools
@@ -17,7 +17,8 @@ from kzoo.tasks import Task
 from kzoo.training import Checkpoint
 from kzoo.training.cluster import is_chief
 from recipes.cli import console
-from recipes.cli.command import Options
+from recipes.options.common import Command
+from recipes.options.runs import MonitoringOptions, OptimizerOptions, StepOptions
 from recipes.runs.budget import Budget
 from recipes.runs.curves import draw_curves
 from recipes.runs.files import CARD, PACE, RESULTS, manifest_of, write_json
@@ -31,25 +32,26 @@ log = logging.getLogger("kzoo")
 _OPEN_ENDED = 2**31 - 1  # one Keras epoch covers the run, and `Budget` ends it
 
 
-def optimizer_settings(options: Options) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in ("optimizer", "learning_rate", "schedule", "warmup", "seed")}
+def optimizer_settings(options: OptimizerOptions, seed: int) -> dict[str, Any]:
+    """What must stay the same for a run to resume."""
+    return dataclasses.asdict(options) | {"seed": seed}
 
 
-def compile_task(model: Task, options: Options, seed: int, **kwargs: Any) -> None:
-    changes = {"shape": options.schedule, "warmup": options.warmup}
+def compile_task(model: Task, options: OptimizerOptions, step: StepOptions, seed: int, **kwargs: Any) -> None:
+    changes: dict[str, Any] = {"shape": options.schedule, "warmup": options.warmup}
     schedule = dataclasses.replace(model.default_schedule(), **{k: v for k, v in changes.items() if v is not None})
     model.compile(
         options.optimizer,
         learning_rate=options.learning_rate,
         schedule=schedule,
-        precision=options.precision,
-        accumulate=options.accumulate,
-        recompute=options.recompute,
+        precision=step.precision,
+        accumulate=step.accumulate,
+        recompute=step.recompute,
         seed=seed,
         **kwargs,
     )
-    if options.precision != "auto":  # `compile` tells only what it chose itself
-        log.info("Precision: %s", options.precision)
+    if step.precision != "auto":  # `compile` tells only what it chose itself
+        log.info("Precision: %s", step.precision)
     optimizer, parameters = model.optimizer, f"{model.count_params():,}"
     inner = optimizer.inner_optimizer if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) else optimizer
     name, learning_rate = type(inner).__name__, float(optimizer.learning_rate.numpy())
@@ -59,7 +61,7 @@ def compile_task(model: Task, options: Options, seed: int, **kwargs: Any) -> Non
 def fit(
     model: Task,
     data: tf.data.Dataset,
-    options: Options,
+    options: MonitoringOptions,
     folder: str,
     budget: Budget,
     validation: Validation,
@@ -92,20 +94,20 @@ def fit(
     return checkpoint
 
 
-def publish(model: Task, options: Options, folder: str, results: dict[str, Any], report: str) -> None:
+def save(model: Task, command: Command, folder: str, results: dict[str, Any], report: str) -> None:
     """Writes the model, its results and its card, and prints the report."""
     if not is_chief(model.distribute_strategy):
         return
-    card = _model_card(model, options, report).encode()
+    card = _model_card(model, command, report).encode()
     manifest_of(folder).write({RESULTS: json_bytes(results), CARD: card} | model_files(model))
     print(f"\n{report}\n\nThe model is in {folder}")
 
 
-def _model_card(model: Task, options: Options, report: str) -> str:
+def _model_card(model: Task, command: Command, report: str) -> str:
     def block(text: str) -> str:
         return "\n".join(f"    {line}".rstrip() for line in text.splitlines())  # no text can end an indented block
 
-    command = " \\\n  ".join([f"python -m recipes.{options.recipe}", *map(shlex.quote, options.typed)])
+    typed = " \\\n  ".join([f"python -m recipes.{command.recipe}", *map(shlex.quote, command.typed)])
     config = model.backbone.config
     inputs, example = f"sequences of {model.seq_len} tokens", "Some text."
     if config.reads != "text":
@@ -114,7 +116,7 @@ def _model_card(model: Task, options: Options, report: str) -> str:
         f"# A {type(model).__name__} trained with kzoo {kzoo.__version__}\n\n"
         f"`{model.backbone.architecture}` with {config.layers} layers of hidden size {config.width}, "
         f"{model.count_params():,} parameters, and {inputs}.\n\n"
-        f"## Training\n\n{block(command)}\n\n## Results on validation data\n\n{block(report)}\n\n"
+        f"## Training\n\n{block(typed)}\n\n## Results on validation data\n\n{block(report)}\n\n"
         f'## Use\n\n    import kzoo\n\n    kzoo.load("path/to/this/folder").infer(["{example}"])\n\n'
         "## Limits\n\nThe model reflects its training data, biases included, and that data's licence may bind it.\n"
     )

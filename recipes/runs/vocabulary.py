@@ -1,6 +1,7 @@
 """Learns a new model's tokenizer or finds it in the cache, and warns of text that a tokenizer cannot represent."""
 
 import collections
+import dataclasses
 import json
 import logging
 import os
@@ -14,26 +15,25 @@ from kzoo.data.cache import TokenCache, default_cache_dir
 from kzoo.io.notes import listing
 from kzoo.io.storage.writing import make_folder, read_file, write_files
 from kzoo.tokenizers import Tokenizer
-from recipes.cli.command import Options
+from recipes.runs.folder import digest
 from recipes.runs.origin import Origin
-from recipes.runs.setup import digest
 
 log = logging.getLogger("kzoo")
 
 _SAMPLE_CHARACTERS, _LONGEST_WORD, _EXAMPLES = 2_000_000, 1000, 8
 
 
-def learn_tokenizer(
-    origin: Origin, options: Options, texts: Iterable[str], fingerprint: str | None = None
-) -> Tokenizer:
-    """Gives `origin` a tokenizer if it has none. With the texts' `fingerprint`, the vocabulary is cached."""
+def with_tokenizer(
+    origin: Origin, texts: Iterable[str], cache_dir: str | None = None, fingerprint: str | None = None
+) -> tuple[Origin, Tokenizer]:
+    """The origin and its tokenizer, which is learned if it has none. With the texts' `fingerprint`, that is cached."""
     if origin.tokenizer is not None:
-        return origin.tokenizer
-    kind = options.tokenizer or next(iter(origin.family.tokenizers))
+        return origin, origin.tokenizer
+    kind = origin.tokenizer_kind or next(iter(origin.family.tokenizers))
     size, settings = origin.config.vocab_size, origin.family.tokenizers[kind]
     choice = TOKENIZER_CHOICES[kind]
     learner = getattr(kzoo.tokenizers, choice.class_name)
-    folder = options.cache_dir or default_cache_dir()
+    folder = cache_dir or default_cache_dir()
     name = f"vocab-{digest([fingerprint, kind, size, settings])[:24]}.json"
     if fingerprint and tf.io.gfile.exists(os.path.join(folder, name)):
         tokenizer = learner.from_config(json.loads(read_file(os.path.join(folder, name))))
@@ -46,8 +46,8 @@ def learn_tokenizer(
         if fingerprint:
             make_folder(folder)
             write_files(folder, {name: json.dumps(tokenizer.get_config()).encode()})
-    origin.tokenizer, origin.config = tokenizer, origin.config.replace(vocab_size=tokenizer.vocab_size)
-    return tokenizer
+    config = origin.config.replace(vocab_size=tokenizer.vocab_size)
+    return dataclasses.replace(origin, tokenizer=tokenizer, config=config), tokenizer
 
 
 def warn_of_unknown_tokens(

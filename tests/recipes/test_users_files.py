@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import shutil
-import types
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,9 @@ import tensorflow as tf
 import kzoo
 from kzoo.io.storage import checkpoints
 from kzoo.io.storage.folder import Folder
+from recipes.cli.flags import fill
 from recipes.comparing import running
+from recipes.options.runs import FolderOptions
 from recipes.runs import files, folder
 from tests.processes import ROOT
 from tests.toys import TINY_FLAGS
@@ -35,8 +36,8 @@ def put(*names):
 
 def claim(written_tokenizer=None, **flags):
     """What a recipe does to its folder before it trains."""
-    options = types.SimpleNamespace(recipe="lm_train", typed=[], output_dir="run", overwrite=True, seed=0)
-    vars(options).update(flags)
+    usual = {"recipe": "lm_train", "typed": (), "defaults": {}, "output_dir": "run", "overwrite": True}
+    options = fill(FolderOptions, usual | flags)
     folder.check_early(options)
     with folder.claim(options, {}, tf.distribute.get_strategy(), written_tokenizer):
         pass

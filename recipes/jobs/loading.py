@@ -1,0 +1,67 @@
+"""Loads a trained model as the flags say, and reads inputs in the form that it takes."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import kzoo
+from kzoo import InputError
+from kzoo.io import InputRow, ReadOptions, read_inputs
+from kzoo.io.images.labelled import picture_inputs
+from recipes.cli.flags import with_values
+from recipes.options.common import Command, SavedModelOptions
+from recipes.options.inference import DecodingOptions
+from recipes.runs.checks import ignore_text_flags, require
+
+
+def load_model(options: SavedModelOptions, command: Command) -> tuple[Any, dict[str, Any]]:
+    """The `--model`, with the settings that flags change, and the defaults of the given flags that it ignores."""
+    (path,) = require(command, model=options.model)
+    model = kzoo.load(path)
+    ignored = ignore_text_flags(command, model.backbone.config)
+    options = with_values(options, ignored)
+    if options.seq_len:
+        if options.seq_len > (most := model.backbone.config.max_length):
+            raise InputError(f"--seq_len={options.seq_len} is over the model's max_length, {most}.")
+        model.seq_len = options.seq_len
+    changes = {
+        "source_prefix": options.source_prefix,
+        "windows": options.windows,
+        "can_abstain": options.can_abstain or None,
+        "turns": options.turns,
+    }
+    for name, value in changes.items():
+        if value is not None:
+            if name not in vars(model):
+                raise InputError(f"--{name} does not apply to a {type(model).__name__}.")
+            setattr(model, name, value)
+    return model, ignored
+
+
+def load_for_text(options: SavedModelOptions, command: Command, *also: str) -> tuple[Any, dict[str, Any]]:
+    """The same for a job that gives the model text. `also` is what else the job can give it to read."""
+    model, ignored = load_model(options, command)
+    if (reads := model.backbone.config.reads) not in ("text", *also):
+        raise InputError(f"{options.model} reads {reads}, which {command.recipe} does not take.")
+    if model.tokenizer is None and model.backbone.config.vocab_size:
+        raise InputError(f"{options.model} has no tokenizer, so it cannot take text.")
+    return model, ignored
+
+
+def decoding_arguments(options: DecodingOptions, model: Any) -> dict[str, Any]:
+    """The decoding flags that were given."""
+    given = {name: value for name, value in dataclasses.asdict(options).items() if value is not None}
+    if given and not model.generates:
+        raise InputError(f"--{next(iter(given))} is for a generative model, not a {type(model).__name__}.")
+    return given
+
+
+def read_model_inputs(
+    model: Any, source: str | None, reading: ReadOptions, keep: Sequence[str] = ()
+) -> Iterator[InputRow]:
+    """The inputs that the model is to answer."""
+    if (config := model.backbone.config).reads != "text":
+        return picture_inputs(source, config.size, reading, keep)
+    paired = bool(reading.pair_column) if model.paired is None else model.paired
+    strip, turns = not model.returns_offsets, model.turns
+    return read_inputs(source, reading, paired=paired, keep_columns=keep, strip=strip, turns=turns)
