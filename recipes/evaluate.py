@@ -1,4 +1,4 @@
-"""Scores a model on labelled data, parallel text or raw text, as suits it. Prints one JSON object.
+"""Scores a model on labelled data, parallel text or raw text, by its task. Prints one JSON object.
 
 python -m recipes.evaluate --model=runs/classifier --data=test.csv
 python -m recipes.evaluate --model=runs/translator --data=test.en --reference=test.de
