@@ -350,7 +350,7 @@ def test_a_setting_with_no_counterpart_is_refused_by_name(make, message, tmp_pat
     assert not list(tmp_path.iterdir())
 
 
-def test_a_subclass_is_exported_only_if_it_computes_the_same(tmp_path):
+def test_a_subclass_is_exported_only_if_it_computes_the_same(tmp_path, monkeypatch, caplog):
     class OtherLoss(kzoo.tasks.Classifier):
         kind = "other_loss"
 
@@ -367,6 +367,9 @@ def test_a_subclass_is_exported_only_if_it_computes_the_same(tmp_path):
     back = kzoo.load(tmp_path / "out")
     assert type(back) is kzoo.tasks.Classifier
     np.testing.assert_allclose(back(inputs), model(inputs), atol=1e-6)
+    kzoo.formats.to_huggingface(Doubled(*parts), tmp_path / "warned")
+    assert "plain Classifier, and not the task Doubled" in caplog.text
+    monkeypatch.setitem(kzoo.tasks.registry.TASKS, "other_loss", Doubled)
     with pytest.raises(kzoo.InputError, match="Doubled, which differs from Classifier in its own call"):
         kzoo.formats.to_huggingface(Doubled(*parts), tmp_path / "refused")
     with pytest.raises(kzoo.InputError, match="no counterpart of the task Task"):

@@ -99,5 +99,6 @@ def test_a_checkpoint_trains_on_as_it_would_have(folder, tmp_path):
     data = kzoo.data.classification(folder / "train.tsv", model.tokenizer, seq_len=16, batch_size=2)
     run = shutil.copytree(folder / "run", tmp_path / "run")
     model.fit(data, epochs=4, callbacks=[kzoo.training.Checkpoint(run)], verbose=0)
-    require_same(model.infer(expected["texts"]), expected["resumed"], 1e-3)
-    assert abs(expected["resumed"][0]["score"] - expected["saved"][0]["score"]) > 0.01
+    moved = abs(expected["resumed"][0]["score"] - expected["saved"][0]["score"])
+    require_same(model.infer(expected["texts"]), expected["resumed"], min(1e-3, moved / 10))
+    assert moved > (0.01 if folder in FORMATS else 0.002)  # RAdam and LAMB start slowly
