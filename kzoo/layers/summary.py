@@ -1,5 +1,6 @@
 """Output shapes for `summary()`. Keras knows them only for a functional model, so kzoo traces a call to find them."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +26,8 @@ class RecordsShapes:
 def print_summary(model: keras.Model, specs: Any, known: dict[int, tuple], *args: Any, **kwargs: Any) -> None:
     """Keras's summary, with the shapes of a call on `specs`, and those `known` by the `id` of a layer."""
     shapes = dict(known)
-    with current_mode().replace(output_shapes=shapes).applied():
+    # A subclass's call may take other inputs, and fail on these in any way. Its shapes then stay unknown.
+    with current_mode().replace(output_shapes=shapes).applied(), contextlib.suppress(Exception):
         tf.function(lambda inputs: model(inputs), autograph=False).get_concrete_function(specs)
     summary: Callable[..., None] = keras.Model.summary
     summary(_Row(model, shapes), *args, **kwargs)

@@ -28,7 +28,7 @@ from kzoo.tasks.columns import columns_for, spec_for
 from kzoo.tasks.encoder_task import EncoderTask
 from kzoo.tasks.explaining import Explained, log_odds
 from kzoo.tasks.registry import register
-from kzoo.tasks.targets import checked, checked_labels, class_numbers, require_class_numbers
+from kzoo.tasks.targets import checked, checked_labels, class_numbers, require_class_numbers, warn_of_numbers_as_names
 from kzoo.tasks.task import require_finite, with_reference
 from kzoo.tokenizers import Tokenizer
 from kzoo.training.scores import ClassScores, MultiLabelScores, regression_scores
@@ -149,6 +149,8 @@ class Classifier(EncoderTask):
         if not (tf.is_tensor(targets) and tf.is_tensor(predictions) and predictions.shape[1:] == [classes]):
             return None  # a subclass, or a loss of the user's, has other outputs or targets
         is_by_class = targets.shape[1:] == [classes]
+        if targets.dtype == tf.string or tf.nest.is_nested(weights):
+            return None
         if not is_by_class and (self.multi_label or targets.shape[1:] not in ([], [1])):
             return None
         weights = broadcast_weights(
@@ -178,6 +180,8 @@ class Classifier(EncoderTask):
                 targets.dtype == tf.string and targets.shape[1:] not in ([], [1])
             ):
                 raise InputError("Some examples have several targets. Make the Classifier with multi_label=True.")
+            if self.labels and targets.dtype != tf.string and targets.shape[1:] in ([], [1]):
+                warn_of_numbers_as_names(self.labels)
             targets = super().encode_targets(targets, text, pair)
             return tf.cast(targets, tf.int32) if targets.dtype == tf.bool else targets
         classes = len(self.labels or ())
@@ -185,13 +189,18 @@ class Classifier(EncoderTask):
             if targets.dtype != tf.string and (targets.shape[1:] == [classes] or classes == 1):
                 return tf.reshape(tf.cast(targets, tf.float32), [-1, classes])
             targets = tf.RaggedTensor.from_tensor(targets if targets.shape.rank == 2 else targets[:, None])
-        if targets.dtype == tf.string:
+        if are_names := targets.dtype == tf.string:
             targets = class_numbers(tf.ragged.boolean_mask(targets, targets != ""), self.labels or ())
         numbers = tf.cast(targets.values, tf.int32)
         is_right = (numbers >= 0) & (numbers < classes) & (tf.cast(numbers, targets.dtype) == targets.values)
         message = f"The targets must be class numbers from 0 to {classes - 1}, or {classes} of 0 and 1 in each example."
         hot = tf.one_hot(checked(numbers, is_right, message), classes)
-        return tf.minimum(tf.math.unsorted_segment_sum(hot, targets.value_rowids(), targets.nrows()), 1.0)
+        counts = tf.math.unsorted_segment_sum(hot, targets.value_rowids(), targets.nrows())
+        message = (
+            "An example has one class number twice. If the targets are a 0 or 1 for each label, each needs the "
+            f"length {classes}, which tf.ensure_shape tells a data set."
+        )
+        return tf.minimum(counts, 1.0) if are_names else checked(counts, tf.reduce_all(counts <= 1, axis=1), message)
 
     def _weigh_classes(self, targets: Tensor, weights: Tensor, by_class: np.ndarray) -> Tensor:
         """An example with several labels gets the mean of their weights, and one with none gets 1."""

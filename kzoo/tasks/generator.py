@@ -32,7 +32,7 @@ log = logging.getLogger("kzoo")
 
 
 class Generator(TokenTask):
-    """A subclass defines `search` and `default_limits`. `decoding` holds the model's own deerrors for `generate`."""
+    """A subclass defines `search` and `default_limits`. `decoding` holds the model's own defaults for `generate`."""
 
     generates = True
     continues_text: bool  # whether the new text goes on from the given one

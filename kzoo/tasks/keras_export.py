@@ -34,7 +34,8 @@ def write_saved_model(task: Any, path: str | os.PathLike, specs: list[Any], verb
 
     def serve(inputs: Any) -> Any:
         columns = tuple(tf.nest.flatten(inputs))
-        return task(inputs_to_predict(task, columns) if columns[0].dtype == tf.string else inputs, training=False)
+        is_text = task._last_inputs.strings is not None and columns[0].dtype == tf.string
+        return task(inputs_to_predict(task, columns) if is_text else inputs, training=False)
 
     function = tf.function(serve, autograph=False)
     for spec in specs:
@@ -43,7 +44,11 @@ def write_saved_model(task: Any, path: str | os.PathLike, specs: list[Any], verb
             if isinstance(spec, dict)
             else spec
         )
-        function.get_concrete_function(named)
+        try:
+            function.get_concrete_function(named)
+        except Exception:  # a subclass's call need not take packed ids
+            if spec is specs[0] or task._inherits("call"):
+                raise
     archive = keras.export.ExportArchive()
     archive.track(task)
     archive.add_endpoint("serve", function)

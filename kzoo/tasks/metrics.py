@@ -11,7 +11,8 @@ from kzoo.layers.part import Tensor
 
 def class_sums(targets: Tensor, predicted: Tensor, weights: Tensor, classes: int) -> Tensor:
     """How often each class is rightly predicted, is the target, and is predicted: [3, C], from class numbers [B]."""
-    weights = tf.where(targets >= 0, weights, 0.0)
+    is_scored = (targets >= 0) & (targets < classes)  # a loss of the user's may skip a number such as 255
+    targets, weights = tf.where(is_scored, targets, 0), tf.where(is_scored, weights, 0.0)
     parts = (tf.where(targets == predicted, weights, 0.0), targets), (weights, targets), (weights, predicted)
     return tf.stack([tf.math.unsorted_segment_sum(values, numbers, classes) for values, numbers in parts])
 
@@ -52,7 +53,7 @@ def span_sums(targets: Tensor, predicted: Tensor, is_word: Tensor, weights: Tens
     length = tf.shape(is_word)[1]
     order = tf.argsort(tf.range(length) + length * tf.cast(~is_word, tf.int32), axis=1)  # brings the words together
     targets, predicted, is_word, weights = (
-        tf.gather(x, order, batch_dims=1) for x in (tf.maximum(targets, 0), predicted, is_word, weights)
+        tf.gather(x, order, batch_dims=1) for x in (tf.where(is_word, targets, 0), predicted, is_word, weights)
     )
 
     def spans(numbers: Tensor) -> tuple[Tensor, Tensor, Tensor]:

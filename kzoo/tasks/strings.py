@@ -1,5 +1,6 @@
 """Turns the strings that users give to `fit`, `evaluate` and `predict` into batches. Tokenizing runs in `tf.data`."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.data.batching import FOREVER, no_autograph
+from kzoo.data.classification import report_cut
 from kzoo.data.windows import cut_text
 from kzoo.errors import InputError
 from kzoo.layers.part import Tensor
@@ -52,26 +54,34 @@ def holds_strings(x: Any) -> bool:
     if isinstance(x, str | bytes) or not hasattr(x, "__array__"):
         return isinstance(x, str | bytes)
     array = np.asarray(x)
-    return array.dtype.kind in "SU" or (array.dtype.kind == "O" and holds_strings(array.ravel()[:64].tolist()))
+    return array.dtype.kind in "STU" or (array.dtype.kind == "O" and holds_strings(array.ravel()[:64].tolist()))
 
 
 def holds_text(task: Any, x: Any) -> bool:
-    if task.backbone.config.reads != "text" or not holds_strings(x) or _call_takes_strings(task):
+    if task.backbone.config.reads != "text" or not holds_strings(x) or _call_takes_strings(task, x):
         return False
     if task.tokenizer is None:
         raise InputError("This model has no tokenizer, so it cannot take text.")
     return True
 
 
-def _call_takes_strings(task: Any) -> bool:
+def _call_takes_strings(task: Any, x: Any) -> bool:
     """A subclass may tokenize in its own `call`."""
     if task._inherits("call"):
         return False
-    try:
-        task(tf.constant(["a"]))
-    except Exception:  # whatever a call on ids makes of strings
-        return False
-    return True
+    for example in (lambda: tf.constant(["a"]), lambda: _example_like(x)):
+        with contextlib.suppress(Exception):  # whatever a call on ids makes of strings
+            task(example())
+            return True
+    return False
+
+
+def _example_like(x: Any) -> Any:
+    """A batch of one example, in the structure of these inputs."""
+    if not isinstance(x, tf.data.Dataset):
+        return keras.tree.map_structure(lambda column: tf.constant(np.asarray(column)[:1]), x)
+    specs = x.element_spec[0] if isinstance(x.element_spec, tuple) else x.element_spec
+    return tf.nest.map_structure(lambda spec: tf.zeros([1, *(size or 1 for size in spec.shape[1:])], spec.dtype), specs)
 
 
 def for_fit(task: Any, arguments: Arguments) -> Arguments:
@@ -79,7 +89,7 @@ def for_fit(task: Any, arguments: Arguments) -> Arguments:
     x, valid, size = arguments["x"], arguments["validation_data"], arguments["batch_size"]
     split, valid_size = valid is None and arguments["validation_split"], arguments["validation_batch_size"] or size
     if holds_text(task, x):
-        weights = arguments["class_weight"] and weights_by_class(arguments["class_weight"], task.labels)
+        weights = weights_by_class(arguments["class_weight"], task.labels) if arguments["class_weight"] else None
         data = _opened(task, x, arguments["y"], arguments["sample_weight"], size, in_memory=bool(split))
         if split:
             kept = int(data.size * (1 - split))
@@ -112,7 +122,7 @@ def _specs(is_paired: bool) -> Any:
 
 def named_targets(task: Any, y: Any) -> Any:
     """Label names beside inputs that are not text."""
-    return task.encode_targets(as_targets(y), None, None) if task.labels and holds_strings(y) else y
+    return task.encode_targets(as_targets(y), None, None) if holds_strings(y) and task.labels else y
 
 
 def text_dataset(task: Any, x: Any, y: Any, weights: Any, batch_size: int | None, seed: int | None = None) -> Any:
@@ -125,7 +135,11 @@ def for_predict(task: Any, x: Any, batch_size: int | None) -> tf.data.Dataset:
         data = _as_batches(task, x, batch_size).map(no_autograph(lambda texts: texts.columns))
     else:
         texts = Texts(_columns(task, x))
-        _report_cut(task, texts, lambda part: inputs_to_predict(task, part.columns, keep_is_cut=True))
+        cut = _count_cut(task, texts, lambda part: inputs_to_predict(task, part.columns, keep_is_cut=True))
+        if cut and task.returns_offsets:  # outputs by token cover the first window alone
+            report_cut(cut, texts.size, task.seq_len, 1)
+        elif cut:
+            task._report_cut(cut, texts.size)
         data = tf.data.Dataset.from_tensor_slices(texts.columns).batch(batch_size or _BATCH_SIZE)
     return prefetched(data.map(no_autograph(lambda *columns: inputs_to_predict(task, columns))))
 
@@ -173,7 +187,7 @@ def _opened(task: Any, x: Any, y: Any, weights: Any, batch_size: int | None, in_
 
 
 def _columns(task: Any, x: Any) -> tuple[Tensor, ...]:
-    if isinstance(x, Mapping):
+    if isinstance(x, Mapping) or set(getattr(x, "columns", ())) in map(set, _input_names(task)):
         return tuple(_columns(task, column)[0] for column in _named_columns(task, x))
     x = x.to_list() if isinstance(x, tf.RaggedTensor) else x.numpy() if tf.is_tensor(x) else x
     x = [x] if isinstance(x, str | bytes) else x if isinstance(x, list | tuple) else np.asarray(x, object).tolist()
@@ -188,8 +202,12 @@ def _columns(task: Any, x: Any) -> tuple[Tensor, ...]:
     return tuple(tf.constant(column, tf.string) for column in encoded_texts(x, None))
 
 
+def _input_names(task: Any) -> list[tuple[str, ...]]:
+    return [*task.serving_inputs().values(), ("text",), ("text", "text_pair")]
+
+
 def _named_columns(task: Any, x: Mapping[str, Any]) -> list[Any]:
-    options = [*task.serving_inputs().values(), ("text",), ("text", "text_pair")]
+    options = _input_names(task)
     for names in options:
         if set(names) == set(x):
             return [x[name] for name in names]
@@ -213,11 +231,16 @@ def _as_batches(task: Any, data: tf.data.Dataset, batch_size: int | None) -> tf.
             raise InputError("A data set's inputs must be one string for each example, or a pair of strings.")
         return texts._replace(columns=columns)
 
+    first = tf.nest.flatten(data.element_spec)[0]
     data = as_plain(data).map(no_autograph(unpacked))
     (text, *pair), targets, _ = data.element_spec
     has_one_target = isinstance(targets, tf.TensorSpec) and not targets.shape.rank
     is_one_pair = text.shape == [2] and not pair and (has_one_target or bool(task.paired))
-    if not text.shape.rank or is_one_pair:
+    is_a_row = isinstance(first, tf.RaggedTensorSpec) or (
+        isinstance(targets, tf.TensorSpec) and targets.shape.rank == 1
+    )
+    is_one_sentence = task._takes_words and text.shape.rank == 1 and is_a_row
+    if not text.shape.rank or is_one_pair or is_one_sentence:
         data = data.ragged_batch(batch_size or _BATCH_SIZE)
     return data.map(no_autograph(as_columns))
 
@@ -244,7 +267,8 @@ def _batches(
 
     if not isinstance(data, Texts):
         return tokenized(tf.data.Dataset.random((seed or 0) + 1, rerandomize_each_iteration=seed is not None), data)
-    _report_cut(task, data, lambda part: prepared(tf.constant(0, tf.int64), part)[0])
+    if cut := _count_cut(task, data, lambda part: prepared(tf.constant(0, tf.int64), part)[0]):
+        task._report_cut(cut, data.size)
     indices = array_batches(tf.range(data.size), batch_size or _BATCH_SIZE, shuffle, seed or 0)
     steps = indices.steps_per_epoch
 
@@ -259,10 +283,9 @@ def _within_max_bytes(task: Any, texts: Texts) -> Texts:
     return texts._replace(columns=tuple(cut_text(x, task.max_bytes, task.keeps_end)[0] for x in texts.columns))
 
 
-def _report_cut(task: Any, texts: Texts, inputs_of: Callable[[Texts], dict[str, Tensor]]) -> None:
+def _count_cut(task: Any, texts: Texts, inputs_of: Callable[[Texts], dict[str, Tensor]]) -> int:
     """A token takes a byte or more, so only the long texts are tokenized to count them."""
     strings = [x for x in (*texts.columns, texts.targets) if isinstance(x, tf.Tensor) and x.dtype == tf.string]
     long = np.flatnonzero(sum(tf.strings.length(x) for x in strings) + 4 > task.seq_len)
     parts = (texts.take(long[start : start + _COUNTED_AT_ONCE]) for start in range(0, len(long), _COUNTED_AT_ONCE))
-    if cut := sum(int(np.sum(inputs_of(part).get("is_cut", 0))) for part in parts):
-        task._report_cut(cut, texts.size)
+    return sum(int(np.sum(inputs_of(part).get("is_cut", 0))) for part in parts)

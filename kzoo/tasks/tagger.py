@@ -83,7 +83,7 @@ class Tagger(Pointing):
         if predictions.shape.rank != 3 or predictions.shape[2] != len(self.labels):
             return None
         targets, weights = tf.cast(targets, tf.int32), broadcast_weights(weights, targets)
-        is_word = (targets >= 0) & (weights != 0)
+        is_word = (targets >= 0) & (targets < len(self.labels)) & (weights != 0)
         for name in (name for name in (WORD_START, "padding_mask") if isinstance(inputs, dict) and name in inputs):
             is_word &= tf.cast(inputs[name], tf.bool)
         return metrics.span_sums(targets, tf.argmax(predictions, 2, tf.int32), is_word, weights, self.labels)

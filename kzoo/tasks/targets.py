@@ -1,6 +1,7 @@
 """Turns the targets that users give to `fit` into numbers, and refuses those that would train the wrong thing."""
 
 import contextlib
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,8 @@ from kzoo.errors import InputError
 from kzoo.io.notes import listing
 from kzoo.layers.part import Tensor
 
+log = logging.getLogger("kzoo")
+
 _MARK = "kzoo refuses: "
 
 
@@ -20,7 +23,7 @@ def as_targets(targets: Any, ragged: bool = False) -> Tensor:
     if tf.is_tensor(targets) or isinstance(targets, tf.RaggedTensor):
         return targets
     values = targets if isinstance(targets, list | tuple) else np.asarray(targets)
-    if isinstance(values, np.ndarray) and values.dtype.kind != "O":
+    if isinstance(values, np.ndarray) and values.dtype.kind not in "OT":
         return _as_tensor(values)
     if not all(isinstance(value, list | tuple | set | frozenset | np.ndarray) for value in values) or not len(values):
         return _as_tensor(_flat_array(list(values)))
@@ -112,6 +115,29 @@ def require_class_numbers(targets: np.ndarray, weights: Any, classes: int, label
             f"The targets must be whole numbers from 0 to {classes - 1}, but they run from {targets.min():g} to "
             f"{targets.max():g}, and one is {targets[is_wrong][0]:g}.{names}"
         )
+
+
+def without_ignored(targets: np.ndarray, ignore_class: int | None) -> np.ndarray:
+    """The targets of Keras's sparse cross-entropy, with class 0 in place of the one that it skips."""
+    targets = np.where(targets == ignore_class, 0, targets)
+    if (targets < 0).any():
+        raise InputError(
+            f"A target is {targets.min():g}, which Keras's loss cannot score. To skip those, compile with no loss, or "
+            f"with SparseCategoricalCrossentropy(from_logits=True, ignore_class={targets.min():g})."
+        )
+    return targets
+
+
+def warn_of_numbers_as_names(labels: Sequence[str]) -> None:
+    """For targets that are numbers, if some could be read as the name of another class."""
+    for at, label in enumerate(labels):
+        name = {"false": "0", "true": "1"}.get(label.lower(), label.removesuffix(".0"))
+        if re.fullmatch(r"-?\d+", name) and at != int(name) < len(labels):
+            log.warning(
+                f'The targets are read as class numbers, not as names: {at} stands for the label "{label}". '
+                "If they are the labels' names, give them as strings."
+            )
+            return
 
 
 def checked_labels(labels: Sequence[str] | None, least: int = 2) -> list[str]:

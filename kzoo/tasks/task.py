@@ -1,6 +1,7 @@
 """The base class of tasks: the contract that recipes, exports and analyses rely on, with its defaults."""
 
 import dataclasses
+import inspect
 import json
 import logging
 import os
@@ -32,10 +33,10 @@ from kzoo.tasks.columns import array_inputs, as_batch, columns_for, spec_for
 from kzoo.tasks.explaining import Explained
 from kzoo.tasks.keras_export import LastInputs, free_specs, write_saved_model
 from kzoo.tasks.registry import is_built_in, setting_names
-from kzoo.tasks.targets import class_numbers, input_errors
+from kzoo.tasks.targets import class_numbers, input_errors, without_ignored
 from kzoo.tokenizers import Tokenizer
 from kzoo.training import Trainable
-from kzoo.training.feeding import bound_arguments
+from kzoo.training.feeding import bound_arguments, set_attributes
 from kzoo.training.keras_losses import compiled_loss_term, taking_logits, warn_of_probabilities
 from kzoo.training.precision import choose_precision, is_pinned
 from kzoo.training.step import Batch, Step
@@ -146,7 +147,7 @@ class Task(Trainable):
 
     def _inherits(self, *methods: str) -> bool:
         """Whether these methods are kzoo's own, so that what they take and return is known."""
-        return all(is_built_in(getattr(type(self), name)) for name in methods)
+        return all(is_built_in(getattr(self, name)) for name in methods)
 
     # From strings to batches
 
@@ -265,7 +266,7 @@ class Task(Trainable):
         """
         arguments = bound_arguments(keras.Model.fit, x, y, *args, **kwargs)
         with input_errors():
-            arguments |= {name: self._renumbered(arguments[name]) for name in ("x", "validation_data")}
+            arguments |= {name: self._renumbered(_described(arguments[name])) for name in ("x", "validation_data")}
             self._check(arguments["validation_data"])
             metadata = self._check(arguments["x"])
             self._require_compiled()
@@ -281,7 +282,7 @@ class Task(Trainable):
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Keras's `evaluate`, which takes strings as `fit` does. Metrics such as `f1` need `return_dict=True`."""
-        self._check(x := self._renumbered(x))
+        self._check(x := self._renumbered(_described(x)))
         arguments = bound_arguments(keras.Model.evaluate, x, *args, **kwargs)
         with input_errors():
             if strings.holds_text(self, x):
@@ -317,6 +318,8 @@ class Task(Trainable):
             and not isinstance(targets, dict)
             and (array := np.asarray(targets)).dtype.kind in "biuf"
         ):
+            if is_sparse:
+                array = without_ignored(array, self.loss.get_config().get("ignore_class"))
             self._require_in_range(array, None if weights is None else np.asarray(weights), inputs, is_all)
 
     def _require_in_range(self, targets: np.ndarray, weights: np.ndarray | None, inputs: Any, is_all: bool) -> None:
@@ -343,7 +346,7 @@ class Task(Trainable):
     def _renumbered(self, data: Any) -> Any:
         """kzoo.data orders labels by value if they are all numbers. Models from release 0.1 have them in text order."""
         theirs = list(data.metadata.labels or ()) if isinstance(data, Dataset) and not data.has_other_targets else []
-        ours = self.labels or []
+        ours = (self.labels or []) if theirs else []
         if ours == theirs or ours != sorted(theirs) or theirs != in_label_order(theirs):
             return data
         numbers, columns = [ours.index(x) for x in theirs], [theirs.index(x) for x in ours]
@@ -510,14 +513,19 @@ class Task(Trainable):
                 f"{type(self).__name__} must keep each argument of its constructor in an attribute of the same name, "
                 f"but has no {error.name}."
             ) from None
-        values |= {"attributes": {name: getattr(self, name) for name in others}} if others else {}
+        # A subclass may have put a layer of its own under such a name, as with `dropout`.
+        attributes = {name: value for name in others if not callable(value := getattr(self, name))}
+        values |= {"attributes": attributes} if attributes else {}
         return json.loads(json.dumps(values, default=lambda number: number.item()))  # NumPy's, too
 
     @classmethod
     def from_settings(cls, backbone: Backbone, tokenizer: Tokenizer | None, **settings: Any) -> Self:
         """Rebuilds a task from its `settings()`."""
         attributes = settings.pop("attributes", {})
-        task = cls(backbone, tokenizer, **settings)
+        if {"backbone", "tokenizer"} <= inspect.signature(cls.__init__).parameters.keys():  # in any order
+            task = cls(backbone=backbone, tokenizer=tokenizer, **settings)
+        else:
+            task = cls(backbone, tokenizer, **settings)
         for name, value in attributes.items():
             setattr(task, name, value)
         task.seq_len = min(task.seq_len, backbone.config.max_length)
@@ -542,7 +550,9 @@ class Task(Trainable):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        return cls.from_settings(**keras.saving.deserialize_keras_object(config, custom_objects))
+        settings = keras.saving.deserialize_keras_object(config, custom_objects)
+        is_own = not {"backbone", "tokenizer"} <= settings.keys()  # from a subclass's `get_config`
+        return cls(**settings) if is_own else cls.from_settings(**settings)
 
     def summary(self, *args: Any, **kwargs: Any) -> None:
         """Keras's `summary`, with each layer's output shape for sequences of `seq_len` tokens."""
@@ -578,6 +588,15 @@ class _Answerers:
         self.functions: dict[tuple[Hashable, str], Callable] = {}
         self.lock = threading.RLock()  # so that threads which start together trace once
         self.reported = (0, 0)  # how many texts were last said to be cut, of how many
+
+
+def _described(data: Any) -> Any:
+    """A plain data set on which a program has set `facts` becomes a `kzoo.data.Dataset`."""
+    if not (facts := set_attributes(data, ("facts",)).get("facts")):
+        return data
+    described = Dataset(data, Metadata(facts["task"]), **set_attributes(data))
+    described.facts = facts
+    return described
 
 
 def with_reference(source: Source, options: ReadOptions, reference: Any) -> tuple[Source, ReadOptions]:

@@ -77,9 +77,19 @@ def _as_arrays(value: Any) -> Any:
     return keras.tree.map_structure(lambda leaf: leaf.to_numpy() if hasattr(leaf, "to_numpy") else leaf, value)
 
 
+def set_attributes(data: Any, names: tuple[str, ...] = ("from_step", "steps_per_epoch", "one_pass")) -> dict[str, Any]:
+    """Those that a program has set on a plain `tf.data.Dataset`, which is how release 0.1 described one."""
+    is_plain = isinstance(data, tf.data.Dataset) and not isinstance(data, SeekableDataset)
+    return {name: vars(data)[name] for name in names if name in vars(data)} if is_plain else {}
+
+
+def as_seekable(data: Any) -> Any:
+    return SeekableDataset(data, **abilities) if (abilities := set_attributes(data)) else data
+
+
 def for_scoring(data: Any) -> Any:
     """One of kzoo's training sets is shuffled, and may be endless, so this takes its single pass in order."""
-    if isinstance(data, SeekableDataset):
+    if isinstance(data := as_seekable(data), SeekableDataset):
         data = data.one_pass()
     if not isinstance(data, tf.data.Dataset):
         return data

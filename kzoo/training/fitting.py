@@ -16,6 +16,7 @@ _HIGHER_IS_BETTER = ("accuracy", "f1", "pearson", "precision", "recall", "exact_
 def fitting(model: Any, *args: Any, **kwargs: Any) -> Iterator[feeding.Arguments]:
     """Sets `model.run`, and yields the arguments for Keras's `fit`."""
     arguments = feeding.as_dataset(feeding.bound_arguments(keras.Model.fit, *args, **kwargs), model.seed)
+    arguments["x"] = feeding.as_seekable(arguments["x"])
     arguments["validation_data"] = model._for_scoring(arguments["validation_data"])
     feeding.require_an_end(arguments["validation_data"], arguments["validation_steps"])
     callbacks = _ordered(arguments["callbacks"])
@@ -46,8 +47,9 @@ def _ordered(given: Any) -> list[keras.callbacks.Callback]:
     for callback in callbacks:
         # Keras looks for a monitor's direction among its own metrics, and a task's are not among them.
         settings = vars(callback)
-        if settings.get("mode") == "auto" and settings.get("monitor", "").endswith((*_HIGHER_IS_BETTER, "mse", "mae")):
-            callback.mode = "max" if settings["monitor"].endswith(_HIGHER_IS_BETTER) else "min"
+        monitor = str(settings.get("monitor"))
+        if settings.get("mode") == "auto" and monitor.endswith((*_HIGHER_IS_BETTER, "mse", "mae")):
+            callback.mode = "max" if monitor.endswith(_HIGHER_IS_BETTER) else "min"
     return sorted(callbacks, key=lambda callback: isinstance(callback, Checkpoint))
 
 

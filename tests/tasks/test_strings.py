@@ -11,6 +11,7 @@ from sklearn.metrics import f1_score
 import kzoo
 from kzoo.io import Tagged
 from kzoo.tasks import Classifier, Embedder, MaskedLM, SpanAnswerer, Tagger, strings
+from kzoo.tasks.targets import input_errors
 from kzoo.training.feeding import bound_arguments
 from tests import toys
 
@@ -43,6 +44,8 @@ FORMS = {
     "list": lambda: (TEXTS, NAMES),
     "numbers": lambda: (tuple(TEXTS), NUMBERS),
     "array": lambda: (np.array(TEXTS), np.array(NAMES)),
+    "variable-width array": lambda: (np.array(TEXTS, "T"), np.array(NAMES, "T")),
+    "nullable": lambda: (pd.Series(TEXTS, dtype="string"), pd.Series(NUMBERS, dtype="Int64")),
     "column": lambda: (np.array(TEXTS, object)[:, None], np.array(NUMBERS, bool)),
     "series": lambda: (pd.Series(TEXTS, index=range(50, 60)), pd.Series(NAMES, dtype="category")),
     "frame": lambda: (pd.DataFrame({"review": TEXTS}), [f" {name.upper()}" for name in NAMES]),
@@ -116,6 +119,21 @@ def test_several_labels_in_any_form(targets):
     assert found.tolist() == [[1, 0, 0], [0, 1, 1], [0, 0, 0]] and weights.tolist() == [2, 2.5, 1]
 
 
+def test_vectors_of_unknown_length_are_not_taken_for_class_numbers():
+    model = task(Classifier, list("abc"), multi_label=True)
+    with pytest.raises(kzoo.InputError, match="ensure_shape"), input_errors():
+        batches_for(model, slices((TEXTS[:2], tf.ragged.constant([[0, 0, 1], [1, 0, 1]]))))
+
+
+@pytest.mark.parametrize(
+    ("labels", "targets", "is_warned"),
+    [([1, 0], [1, 0], True), ([True, False], [True, False], True), ([0, 1], [1, 0], False), ([1, 0], "10", False)],
+)
+def test_numbers_that_could_be_the_labels_names_get_a_warning(labels, targets, is_warned, caplog):
+    batches_for(task(Classifier, labels), slices((TEXTS[:2], list(targets))), class_weight={})
+    assert (f'0 stands for the label "{labels[0]}"' in caplog.text) == is_warned
+
+
 def test_a_regression_takes_its_scale_from_the_targets():
     model = task(Classifier)
     batches_for(model, TEXTS[:2], pd.Series([100.0, 300.0]))
@@ -133,6 +151,7 @@ LABELS = ["O", "B-X", "I-X", "B-Y", "I-Y"]
         lambda: (WORDS, TAGS),
         lambda: (["  ".join(words) for words in WORDS], [[LABELS.index(tag) for tag in tags] for tags in TAGS]),
         lambda: (slices(([" ".join(words) for words in WORDS], tf.ragged.constant(TAGS))),),
+        lambda: (slices((tf.ragged.constant(WORDS), tf.ragged.constant(TAGS))),),
     ],
 )
 def test_a_taggers_strings_give_the_batch_that_a_file_does(form):
@@ -144,10 +163,10 @@ def test_a_taggers_strings_give_the_batch_that_a_file_does(form):
     assert inputs["is_word_start"].sum() == sum(map(len, WORDS))
 
 
-@pytest.mark.parametrize("answers", [["eats milk", ""], [[8, 17], [0, 0]]])
-def test_answers_are_found_in_their_contexts(answers):
+@pytest.mark.parametrize(("table", "answers"), [(dict, ["eats milk", ""]), (pd.DataFrame, [[8, 17], [0, 0]])])
+def test_answers_are_found_in_their_contexts(table, answers):
     model = task(SpanAnswerer, seq_len=16)
-    x = {"question": ["cat", "dog"], "context": ["the cät eats milk .", "a frog"]}
+    x = table({"context": ["the cät eats milk .", "a frog"], "question": ["cat", "dog"]})
     ((inputs, targets, _),) = batches_for(model, x, answers)
     assert model.tokenizer.decode(inputs["token_ids"][0, targets[0, 0] : targets[0, 1] + 1]) == "eats milk"
     assert targets[1].tolist() == [0, 0] and model.can_abstain
@@ -211,6 +230,9 @@ def test_every_task_fits_evaluates_and_predicts_on_strings(name):
 def test_long_texts_are_counted(classifier, caplog):
     batches_for(classifier, ["cat " * 11, "cat " * 10, "playing " * 3], [0, 1, 0])
     assert "1 of 3 texts are longer than 12 tokens" in caplog.text
+    assert len(strings.for_predict(task(Tagger, LABELS), slices(tf.ragged.constant(WORDS)), None)) == 1
+    strings.for_predict(task(Tagger, LABELS), ["cat " * 11, "cat"], None)
+    assert "1 of 2 texts are longer than 12 tokens" in caplog.text
 
 
 def test_mistakes_are_named_before_anything_is_trained(classifier):
