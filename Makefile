@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Without bytecode, each of the many processes that the tests start takes 13 seconds longer to import TensorFlow.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup pretrain test test-environments lint reference peers lock
+.PHONY: setup pretrain test test-slow test-environments lint reference peers lock
 
 setup: .venv/.installed
 
@@ -18,7 +18,10 @@ pretrain: setup
 	$(BIN)/python -m recipes.bert_pretrain $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: setup
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 # Tests that need other versions than the lock file's skip without these.
 test-environments: .venv-keras-hub .venv-older

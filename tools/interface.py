@@ -15,17 +15,20 @@ from kzoo.training.weights import named_weights
 
 # Beside its constructor and what it has from Keras. A class's other members are kzoo's own business.
 MEMBERS = {
-    "Task": "infer fit",
+    "Task": "infer fit evaluate predict compile export summary loss_terms text_inputs encode_targets text_batch "
+    "read_data make_dataset score_data answer answer_ids result serving_inputs example_text explained "
+    "has_prediction attention_views",
+    "Dataset": "from_step one_pass with_metadata",
     "Classifier": "compile",
     "CausalLM": "generate",
     "Seq2Seq": "generate",
     "Tagger": "tag",
     "Conversation": "reply",
     "Retriever": "search",
-    "Trainable": "compile fit score",
+    "Trainable": "compile fit score metric_sums metrics_from_sums",
     "Averaging": "apply",
     "Checkpoint": "restore_best",
-    "Backbone": "heads pretraining_rate",
+    "Backbone": "heads pretraining_rate freeze bind_tokenizer summary",
     "BackboneConfig": "replace parameter_count training_defaults",
     "Encoder": "embed encode pool freeze masked_lm_transform",
     "Decoder": "embed prefill step",
