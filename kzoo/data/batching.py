@@ -1,6 +1,7 @@
 """What all pipelines share. The batch at step n is a pure function of the seed and n, so a run can seek to it."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -56,6 +57,7 @@ def in_full_batches(rows: tf.data.Dataset, batch_size: int, steps: int) -> tf.da
 
 def endless(from_step: Callable[[int], tf.data.Dataset], metadata: Metadata, **abilities: Any) -> Dataset:
     """A training set that never ends, even for a plain Keras model. `abilities` are arguments of `Dataset`."""
+    from_step = functools.lru_cache(1)(from_step)  # a new run starts at step 0 too, and tracing takes seconds
     batches = from_step(0).apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
     return Dataset(batches, metadata, from_step=from_step, **abilities)
 

@@ -70,7 +70,7 @@ class CausalLM(Generator):
     def _shifted(self, text: Tensor, pair: Tensor | None) -> tuple[dict[str, Tensor], Tensor]:
         """Each text's tokens as `generate` reads them, and the token after each. The end token follows the last."""
         if pair is not None:
-            raise InputError("A CausalLM takes one text a row.")
+            raise InputError("A CausalLM takes one text in each example.")
         ids, tokenizer = self.read(text), self._text_tokenizer
         was_cut = ids.row_lengths() > self.seq_len
         ids = ids[:, -self.seq_len :]

@@ -29,7 +29,7 @@ from kzoo.tasks.encoder_task import EncoderTask
 from kzoo.tasks.explaining import Explained, log_odds
 from kzoo.tasks.registry import register
 from kzoo.tasks.targets import checked, checked_labels, class_numbers, require_class_numbers, warn_of_numbers_as_names
-from kzoo.tasks.task import require_finite, with_reference
+from kzoo.tasks.task import computed_default, require_finite, with_reference
 from kzoo.tokenizers import Tokenizer
 from kzoo.training.scores import ClassScores, MultiLabelScores, regression_scores
 from kzoo.training.step import Batch
@@ -247,7 +247,7 @@ class Classifier(EncoderTask):
             self.target_mean, self.target_std = float(np.mean(targets)), float(np.std(targets)) or 1.0
             self.train_function = self.test_function = self.predict_function = None
 
-    @property
+    @computed_default
     def main_metric(self) -> str:
         return {"label": "accuracy", "labels": "f1", "number": "pearson"}[self.target]
 

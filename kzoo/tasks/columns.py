@@ -24,14 +24,14 @@ def columns_for(config: Any, inputs: Any, pairs: Any) -> tuple[list[list[Any]], 
         return [[_vectors(at, row, config.features) for at, row in enumerate(_as_rows(inputs))]], {}
     inputs = on_one_scale(np.asarray(inputs)) if isinstance(inputs, np.ndarray) or tf.is_tensor(inputs) else inputs
     rows = [inputs] if is_single(config, inputs) else _as_rows(inputs)
-    places = (str(row) if isinstance(row, str | os.PathLike | Picture) else f"Row {at}" for at, row in enumerate(rows))
-    pictures, errors, skipped = list(read_pictures(zip(places, rows, strict=True), config.size)), {}, Skipped()
-    for at, (row, picture) in enumerate(zip(rows, pictures, strict=True)):
-        if error := row.fault if isinstance(row, Picture) else picture.fault:
+    names = (str(row) if isinstance(row, str | os.PathLike | Picture) else f"Row {at}" for at, row in enumerate(rows))
+    images, errors, skipped = list(read_pictures(zip(names, rows, strict=True), config.size)), {}, Skipped()
+    for at, (row, image) in enumerate(zip(rows, images, strict=True)):
+        if error := row.fault if isinstance(row, Picture) else image.fault:
             errors[at] = error
-            skipped.add(picture.place, error)
+            skipped.add(image.place, error)
     skipped.report()
-    return [[picture.pixels for picture in pictures]], errors
+    return [[image.pixels for image in images]], errors
 
 
 def is_single(config: Any, inputs: Any) -> bool:

@@ -16,7 +16,7 @@ from kzoo.models.backbone import as_inputs
 from kzoo.tasks.encoder_task import EncoderTask
 from kzoo.tasks.explaining import Explained
 from kzoo.tasks.registry import register
-from kzoo.tasks.task import with_reference
+from kzoo.tasks.task import computed_default, with_reference
 from kzoo.tokenizers import Tokenizer
 from kzoo.training.scores import regression_scores
 from kzoo.training.terms import Terms, weighted_term
@@ -89,7 +89,7 @@ class Embedder(EncoderTask):
         if not np.isfinite(targets).all():
             raise InputError("Some target vectors hold NaN or an infinity. Leave those examples out.")
 
-    @property
+    @computed_default
     def main_metric(self) -> str:
         return "spearman"
 

@@ -121,7 +121,7 @@ class Generator(TokenTask):
     ) -> dict[str, Tensor]:
         """`texts` and `scores`, each [B, n_best], and `is_cut` [B]."""
         if pair is not None:
-            raise InputError(f"A {type(self).__name__} takes one text a row.")
+            raise InputError(f"A {type(self).__name__} takes one text in each example.")
         options = options or Options(**settle(self.decoding, {}))
         found = self.search(self.read(text), options, **hooks)
         ids = tf.reshape(found["token_ids"], [tf.shape(text)[0] * options.n_best, tf.shape(found["token_ids"])[2]])
@@ -149,7 +149,7 @@ class Generator(TokenTask):
         """A result for each text, in order. It takes the arguments of `generate`."""
         (columns, errors), options = columns_for(self.backbone.config, texts, pairs), settle(self.decoding, decoding)
         if len(columns) > 1:
-            raise InputError(f"A {type(self).__name__} takes one text a row.")
+            raise InputError(f"A {type(self).__name__} takes one text in each example.")
         if on_text and len(columns[0]) != 1:
             raise InputError(f"on_text follows one text, not {len(columns[0])}.")
         structure = {name: options.pop(name) for name in STRUCTURAL if name in options}

@@ -13,6 +13,7 @@ from kzoo.layers.dropout import Dropout
 from kzoo.layers.part import Tensor
 from kzoo.models import Encoder
 from kzoo.tasks.encoder_task import EncoderTask
+from kzoo.tasks.task import computed_default
 from kzoo.tokenizers import Tokenizer
 
 
@@ -48,7 +49,7 @@ class Pointing(EncoderTask):
         """Ids have no offsets in a text, so this gives the `logits`, with zeros at padding."""
         return {"logits": tf.where(inputs["padding_mask"][..., None], self(inputs), 0.0)}
 
-    @property
+    @computed_default
     def main_metric(self) -> str:
         return "f1"
 

@@ -27,6 +27,7 @@ from kzoo.tasks.explaining import Explained, log_odds
 from kzoo.tasks.generator import Generator
 from kzoo.tasks.registry import register
 from kzoo.tasks.strings import holds_text, read_all
+from kzoo.tasks.task import computed_default
 from kzoo.tokenizers import Tokenizer
 from kzoo.training import AdamW, Schedule
 from kzoo.training.feeding import bound_arguments
@@ -124,7 +125,7 @@ class Seq2Seq(Generator):
             return super().predict(**arguments | {"x": x, "steps": None})
         return super().predict(x, *args, **kwargs)
 
-    @property
+    @computed_default
     def main_metric(self) -> str:
         return "bleu"
 

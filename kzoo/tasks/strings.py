@@ -1,6 +1,7 @@
 """Turns the strings that users give to `fit`, `evaluate` and `predict` into batches. Tokenizing runs in `tf.data`."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -272,6 +273,7 @@ def _batches(
     indices = array_batches(tf.range(data.size), batch_size or _BATCH_SIZE, shuffle, seed or 0)
     steps = indices.steps_per_epoch
 
+    @functools.lru_cache(1)
     def from_step(step: int) -> tf.data.Dataset:
         return tokenized(tf.data.Dataset.range(step, FOREVER), indices.from_step(step).map(no_autograph(data.take)))
 

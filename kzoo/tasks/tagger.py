@@ -225,7 +225,7 @@ class Tagger(Pointing):
 
 def _refuse_pair(pair: Tensor | None) -> None:
     if pair is not None:
-        raise InputError("A Tagger takes one text a row.")
+        raise InputError("A Tagger takes one text in each example.")
 
 
 def _word_starts(text: Tensor) -> tf.RaggedTensor:

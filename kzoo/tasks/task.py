@@ -48,6 +48,16 @@ log = logging.getLogger("kzoo")
 DEFAULT_SEQ_LEN = 128
 
 
+class computed_default:
+    """A read-only property, but that an instance may set an attribute of the same name in its place."""
+
+    def __init__(self, compute: Callable[[Any], Any]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, task: Any, owner: type | None = None) -> Any:
+        return self if task is None else self._compute(task)
+
+
 class Task(Trainable):
     """The base class of tasks: a `keras.Model` with a `backbone`, a `tokenizer` and `infer`.
 
@@ -129,12 +139,12 @@ class Task(Trainable):
     def seq_len(self, value: int) -> None:
         self._seq_len = value
 
-    @property
+    @computed_default
     def max_bytes(self) -> int:
         """How much of a text is tokenized. A longer one is cut first, to bound the memory."""
         return max_bytes(self.seq_len, self.windows)
 
-    @property
+    @computed_default
     def keeps_end(self) -> bool:
         """Whether a text that is too long loses its start, and not its end."""
         return False
@@ -156,7 +166,7 @@ class Task(Trainable):
         the outputs are by token."""
         if self.paired is not None and self.paired != (pair is not None):
             raise InputError(
-                f"This {type(self).__name__} takes {'pairs of texts' if self.paired else 'one text a row'}."
+                f"This {type(self).__name__} takes {'pairs of texts' if self.paired else 'one text in each example'}."
             )
         tokenizer = self._text_tokenizer
         texts = tokenizer, tokenizer(text), None if pair is None else tokenizer(pair), self.seq_len, self.windows
@@ -183,12 +193,12 @@ class Task(Trainable):
 
     # From files to scores
 
-    @property
+    @computed_default
     def target(self) -> Any:
         """What an example's target is, in the words of `kzoo.io.read_examples`."""
         return "label" if self.labels else "number"
 
-    @property
+    @computed_default
     def main_metric(self) -> str:
         """The entry of `score_data` that sums a model up."""
         return "loss"

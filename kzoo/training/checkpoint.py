@@ -20,7 +20,7 @@ from kzoo.io.storage.checkpoints import OPTIMIZER, checkpoint_path, checkpoint_s
 from kzoo.io.storage.folder import WEIGHTS, Folder, read_folder
 from kzoo.io.storage.writing import locked
 from kzoo.training import cluster, snapshots
-from kzoo.training.scores import rank
+from kzoo.training.scores import HIGHER_IS_BETTER, rank
 from kzoo.training.weights import named_weights, set_arrays
 
 log = logging.getLogger("kzoo")
@@ -57,6 +57,8 @@ class Checkpoint(keras.callbacks.Callback):
         super().__init__()
         if (every is not None and every < 1) or keep < 1 or mode not in ("min", "max"):
             raise InputError("A Checkpoint's every and keep must be 1 or more, and its mode min or max.")
+        if mode == "min" and (monitor or "").endswith(HIGHER_IS_BETTER):
+            log.warning('The Checkpoint keeps the lowest %s. To keep the highest, give it mode="max".', monitor)
         self.directory, self.every, self.keep, self.monitor, self.mode = (
             os.fspath(directory),
             every,

@@ -1,5 +1,6 @@
 """Turns what `fit` was given into batches that start at the run's step, and are the same on every worker."""
 
+import functools
 import inspect
 import itertools
 import types
@@ -49,6 +50,7 @@ def array_batches(tensors: Any, batch_size: int, shuffle: bool, seed: int) -> Se
             order = tf.argsort(tf.random.stateless_uniform([examples], tf.stack([seed, epoch]), dtype=tf.float64))
         return tf.data.Dataset.from_tensor_slices(order).batch(batch_size, drop_remainder=examples % batch_size == 0)
 
+    @functools.lru_cache(1)
     @tf.autograph.experimental.do_not_convert
     def from_step(step: int) -> tf.data.Dataset:
         indices = tf.data.Dataset.range(step // steps, 2**62).flat_map(epoch_indices).skip(step % steps)

@@ -8,8 +8,7 @@ import keras
 
 from kzoo.training import feeding
 from kzoo.training.checkpoint import Checkpoint
-
-_HIGHER_IS_BETTER = ("accuracy", "f1", "pearson", "precision", "recall", "exact_match")
+from kzoo.training.scores import HIGHER_IS_BETTER
 
 
 @contextlib.contextmanager
@@ -48,8 +47,8 @@ def _ordered(given: Any) -> list[keras.callbacks.Callback]:
         # Keras looks for a monitor's direction among its own metrics, and a task's are not among them.
         settings = vars(callback)
         monitor = str(settings.get("monitor"))
-        if settings.get("mode") == "auto" and monitor.endswith((*_HIGHER_IS_BETTER, "mse", "mae")):
-            callback.mode = "max" if monitor.endswith(_HIGHER_IS_BETTER) else "min"
+        if settings.get("mode") == "auto" and monitor.endswith((*HIGHER_IS_BETTER, "mse", "mae")):
+            callback.mode = "max" if monitor.endswith(HIGHER_IS_BETTER) else "min"
     return sorted(callbacks, key=lambda callback: isinstance(callback, Checkpoint))
 
 

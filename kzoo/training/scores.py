@@ -19,6 +19,7 @@ METRICS = {  # by the kind of a classifier's target, or of another task
     "span_answerer": ("loss", "exact_match", "f1"),
 }
 LOWER_IS_BETTER = ("loss", "mse", "mae")
+HIGHER_IS_BETTER = ("accuracy", "f1", "pearson", "precision", "recall", "exact_match")  # of the entries in the logs
 MAX_MATRIX_LABELS = 200  # with more, there is no confusion matrix
 MAX_CONFUSIONS = 100
 _TINY = np.finfo(np.float32).tiny

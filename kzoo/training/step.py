@@ -169,7 +169,7 @@ def _rate_times(optimizer: keras.optimizers.Optimizer, factor: Tensor | None) ->
 
 @contextlib.contextmanager
 def _updates_scaled(weights: list[keras.Variable], scales: dict[int, float]) -> Iterator[None]:
-    """An update is proportional to the rate, so scaling it gives a weight its own rate under any optimizer."""
+    """An update is proportional to the learning rate, so scaling it gives a weight its own under any optimizer."""
     before = [(weight, tf.identity(weight.value)) for weight in weights if scales.get(id(weight), 1.0) != 1.0]
     yield
     for weight, old in before:

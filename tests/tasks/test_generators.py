@@ -125,7 +125,7 @@ def test_parts_that_do_not_go_together_are_refused(lm, tokenizer, corpus_file):
         kzoo.tasks.MaskedLM(toys.backbone(vocab_size=40), lm.tokenizer)
     with pytest.raises(kzoo.InputError, match=r"kzoo\.data\.causal_lm"):
         lm.evaluate(kzoo.data.masked_lm(corpus_file, tokenizer, training=False))
-    with pytest.raises(kzoo.InputError, match="one text a row"):
+    with pytest.raises(kzoo.InputError, match="one text in each example"):
         lm.infer(["a"], ["b"])
 
 

@@ -95,3 +95,16 @@ def test_a_plain_data_set_may_be_given_the_attributes_of_kzoos():
     model.compile()
     model.fit(data, epochs=0)
     assert model.seq_len == 9
+
+
+def test_a_subclass_may_use_the_names_of_newer_properties():
+    model = kzoo.tasks.Embedder(toys.backbone(layers=1))
+    model.main_metric, model.max_bytes, model.target = "mine", 7, "other"
+    assert (model.main_metric, model.max_bytes, model.target) == ("mine", 7, "other")
+
+
+def test_a_checkpoint_warns_if_it_would_keep_the_worst(tmp_path, caplog):
+    kzoo.training.Checkpoint(tmp_path, monitor="val_loss"), kzoo.training.Checkpoint(tmp_path, monitor="f1", mode="max")
+    assert not caplog.text
+    kzoo.training.Checkpoint(tmp_path, monitor="val_f1")
+    assert 'mode="max"' in caplog.text

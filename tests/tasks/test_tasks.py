@@ -81,7 +81,7 @@ def test_a_classifier_learns_and_answers_rows_alike_in_any_batch(table_file, tok
         atol=1e-5,
     )
     assert model.infer([]) == []
-    with pytest.raises(kzoo.InputError, match="one text a row"):
+    with pytest.raises(kzoo.InputError, match="one text in each example"):
         model.infer([("a", "b")])
     with pytest.raises(kzoo.InputError, match="row 1 is None"):
         model.infer(["a", None])
