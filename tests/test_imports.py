@@ -44,6 +44,7 @@ def test_levels(package):
     assert not [name for name in names if name.startswith(("recipes", "tools", "absl"))]
 
 
+@pytest.mark.slow
 def test_nothing_private_is_imported_from_keras_or_tensorflow():
     names = [
         name
@@ -54,6 +55,7 @@ def test_nothing_private_is_imported_from_keras_or_tensorflow():
     assert names and not [name for name in names if name.startswith(("keras.src", "tensorflow.python"))]
 
 
+@pytest.mark.slow
 def test_importing_kzoo_settles_nothing():
     """Devices can still be configured, so no op has run."""
     program = (

@@ -10,6 +10,7 @@ from tests.processes import ROOT
 from tools import interface, write_reference
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", interface.LISTS)
 def test_the_promises_are_those_recorded(name):
     assert interface.LISTS[name]() == (ROOT / "tests/fixtures" / name).read_text().splitlines()

@@ -77,6 +77,7 @@ def test_analysis_is_in_float32_whatever_the_model_trains_in(make):
     assert model.backbone.blocks[0].compute_dtype == "bfloat16"
 
 
+@pytest.mark.slow
 def test_bad_input(make):
     model, writer = make("bert"), make("gpt2")
     for call, message in [

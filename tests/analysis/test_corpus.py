@@ -10,6 +10,7 @@ from kzoo.io import Parse
 from tests import toys
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mapping", ["linear", "mlp"])
 def test_a_turned_input_is_identified_and_noise_is_not(mapping):
     random = np.random.default_rng(0)
@@ -41,6 +42,7 @@ def test_positional_heads(neighbourly):
     assert all(x.confidence > 0.9 and abs(x.rare_share - x.rare_chance) < 0.05 for x in roles)
 
 
+@pytest.mark.slow
 def test_rare_and_syntactic_heads():
     """In this model, head 0 always looks at a food, and head 1 at "eats"."""
     tokenizer, foods = toys.make_tokenizer(), list(toys.ANIMALS.values())
@@ -64,6 +66,7 @@ def test_rare_and_syntactic_heads():
     assert syntactic.roles == ["syntactic"] and syntactic.relations["nsubj>governor"] == (1, 1 / 3, 30)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "t5"])
 def test_a_survey_of_a_model_that_writes(make, name):
     model, texts = make(name), [text[:12] for text, _ in toys.reviews(12)]

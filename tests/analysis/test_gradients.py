@@ -31,6 +31,7 @@ def finite_differences(model, reading, step=0.01):
     return shares
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "pair"), [("bert", None), ("modern", None), ("llama", None), ("t5", "ab"), ("bart", "a")]
 )
@@ -43,6 +44,7 @@ def test_attribution_agrees_with_finite_differences(make, name, pair):
         assert not found.errors.any()
 
 
+@pytest.mark.slow
 def test_the_estimate_is_as_good_as_its_errors_say(make):
     model, text = make("bert"), "the cat eats milk and a very good dog was playing"
     exact, rough, fine = (analysis.hidden_attribution(model, text, probes=n)["encoder"] for n in (None, 4, 64))
@@ -68,6 +70,7 @@ TASKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*TASKS, "gpt2", "transformer"])
 def test_integrated_gradients_add_up_to_the_change(make, name):
     model = TASKS[name](make("bert").backbone, toys.make_tokenizer()) if name in TASKS else make(name)
@@ -79,6 +82,7 @@ def test_integrated_gradients_add_up_to_the_change(make, name):
         assert f"“{model.infer('the [MASK] eats', pair)[0]['answer']}”" in found.explains
 
 
+@pytest.mark.slow
 def test_integrated_gradients_find_the_word_that_decides(table_file, tokenizer):
     model = tasks.Classifier(toys.backbone("bert-mini", layers=1), tokenizer, ["neg", "pos"])
     model.compile(learning_rate=0.02, jit_compile=False)

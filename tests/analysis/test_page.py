@@ -50,6 +50,7 @@ def writer(characters):
     return kzoo.tasks.CausalLM(toys.backbone("gpt2", vocab_size=tokenizer.vocab_size), tokenizer)
 
 
+@pytest.mark.slow
 def test_by_mouse(make, show):
     report = analysis.explain(make("bert"), TEXT)
     page, layer = show(report.html()), report.attention["encoder"][1]
@@ -72,6 +73,7 @@ def test_by_mouse(make, show):
     np.testing.assert_allclose(scores, report.influence.scores, atol=6e-4)
 
 
+@pytest.mark.slow
 def test_by_keyboard_past_a_removed_head(make, show):
     report = analysis.explain(analysis.remove_heads(make("bert"), ["encoder.1.1"]), TEXT, probes=0)
     page = show(report.html())
@@ -83,6 +85,7 @@ def test_by_keyboard_past_a_removed_head(make, show):
     np.testing.assert_allclose(shown_weights(page), report.attention["encoder"][1].effective[1, -2], atol=6e-4)
 
 
+@pytest.mark.slow
 def test_a_translators_alignment_in_a_notebook(make, show):
     report = analysis.explain(make("transformer"), "a cat", "dog")
     frame = show(f"<body>{report._repr_html_()}</body>").frame_locator("iframe")
@@ -95,6 +98,7 @@ def test_a_translators_alignment_in_a_notebook(make, show):
     np.testing.assert_allclose(shown_weights(frame), report.attribution["encoder"].shares[0, 0], atol=6e-4)
 
 
+@pytest.mark.slow
 def test_text_stays_text_and_a_cut_is_told(show):
     nasty = "</script><script>document.title='x'</script><!--<b>$data&amp;\"`${1}`"
     tokenizer = kzoo.tokenizers.WordPiece([*toys.SPECIALS, nasty, "a"], conventions={"added": [{"token": nasty}]})
@@ -106,6 +110,7 @@ def test_text_stays_text_and_a_cut_is_told(show):
     assert "3 of its tokens are left out" in page.locator("#cut").inner_text()
 
 
+@pytest.mark.slow
 def test_right_to_left_text_runs_from_the_right(show):
     text = "שלום עולם ab"
     page = show(analysis.explain(writer(text), text, probes=0).html())
@@ -115,6 +120,7 @@ def test_right_to_left_text_runs_from_the_right(show):
     assert page.locator("#readout").inner_text().startswith("ל")
 
 
+@pytest.mark.slow
 def test_the_corpus_plots_and_the_arrays(make, show, tmp_path):
     model = make("modern")
     survey = analysis.survey_corpus(model, [text for text, _ in toys.reviews(10)], attributed=1)
@@ -146,6 +152,7 @@ def highlighted(page):
     return [float(token.get_attribute("title")) for token in page.locator("#highlights .token").all()]
 
 
+@pytest.mark.slow
 def test_a_summarisers_alignment_and_copied_words(show):
     report = analysis.explain(recurrent("pointer-generator"), "the cat sees Zoë.", "Zoë eats cat", steps=3)
     page = show(report.html())
@@ -156,6 +163,7 @@ def test_a_summarisers_alignment_and_copied_words(show):
     assert (only_copied, only_written) == (1, 0) and 0 < either < 1
 
 
+@pytest.mark.slow
 def test_a_dialogues_words_and_turns(show):
     report = analysis.explain(recurrent("hran"), "the cat\neats", "the cat", steps=3)
     page = show(report.html())
@@ -165,6 +173,7 @@ def test_a_dialogues_words_and_turns(show):
     np.testing.assert_allclose(shown_weights(page), report.arrays()["turn_weights"][0], atol=6e-4)
 
 
+@pytest.mark.slow
 def test_a_documents_words_and_sentences(show):
     model = recurrent("han", kzoo.tasks.Classifier, ["a", "b"])
     report = analysis.explain(model, "the cat eats. the cat.")
@@ -179,6 +188,7 @@ def test_a_documents_words_and_sentences(show):
             study(model, "the cat")
 
 
+@pytest.mark.slow
 def test_any_classifier_may_pool_by_attention(tokenizer, show, tmp_path):
     kzoo.save(kzoo.tasks.Classifier(toys.backbone("bert-mini"), tokenizer, ["a", "b"], pooling="attention"), tmp_path)
     model = kzoo.load(tmp_path)

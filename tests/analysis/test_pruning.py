@@ -21,6 +21,7 @@ def silence(model, heads):
         kernel.assign(kernel * (np.arange(16) // 4 != number)[:, None])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bert", "modern", *toys.TRANSFORMERS])
 def test_removing_heads_is_silencing_them(make, name):
     model = make(name)
@@ -38,6 +39,7 @@ def test_removing_heads_is_silencing_them(make, name):
         assert ours == expected | {"score": pytest.approx(expected["score"], abs=1e-4)}
 
 
+@pytest.mark.slow
 def test_a_pruned_model_is_saved_and_says_where_it_cannot_go(make, tmp_path):
     pruned, ids = analysis.remove_heads(make("bert"), ["encoder.1.2"]), np.array([[2, 7, 9, 3]])
     kzoo.save(pruned, tmp_path / "folder")
@@ -65,6 +67,7 @@ def test_heads_that_cannot_be_removed(make, heads, message):
         analysis.remove_heads(make("bert"), heads)
 
 
+@pytest.mark.slow
 def test_importance_is_the_size_of_each_rows_gradient(make):
     model, ids, labels = make("bert"), np.random.randint(5, 20, (3, 6)), np.array([0, 1, 1])
     found = analysis.head_importance(model, [({"token_ids": ids}, labels)], steps=1)
@@ -81,6 +84,7 @@ def test_importance_is_the_size_of_each_rows_gradient(make):
     np.testing.assert_allclose(list(found.values()), expected, rtol=0.02, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["l0", "gradient"])
 def test_heads_that_do_nothing_go_first(make, method):
     model, ids = make("bert"), np.random.randint(5, 20, (16, 6))

@@ -34,6 +34,7 @@ def stream_of(cache):
     return np.concatenate([shard[2:-1] for shard in shards]).tolist()
 
 
+@pytest.mark.slow
 def test_a_text_file_is_one_stream_whose_every_token_is_predicted_once(tmp_path):
     (tmp_path / "a.txt").write_bytes(b"\xef\xbb\xbf" + TEXT.replace("\n", "\r\n").encode()[:-2])
     expected = collections.Counter(itertools.pairwise([TOKENIZER.end_id, *TOKENIZER.encode(TEXT)]))

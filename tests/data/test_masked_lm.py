@@ -89,6 +89,7 @@ def test_an_epoch_holds_each_token_once_shuffled_in_full_rows(numbered, small_sh
             assert (piece[0] - 5) // 30 == (piece[-1] - 5) // 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"next_sentence": True}, {"weights": [3, 1]}])
 def test_the_batch_at_a_step_depends_on_the_seed_and_the_step_alone(options, numbered, small_shards, tmp_path):
     path, tokenizer = numbered
@@ -103,11 +104,13 @@ def test_the_batch_at_a_step_depends_on_the_seed_and_the_step_alone(options, num
     assert not np.array_equal(batches(make(2), 1)[0][0]["token_ids"], expected[0][0]["token_ids"])
 
 
+@pytest.mark.slow
 def test_a_far_step_is_reached_without_replaying(corpus_file, tokenizer):
     data = masked_lm(corpus_file, tokenizer, seq_len=16)
     assert_equal(batches(data.from_step(10**9), 2)[1], batches(data.from_step(10**9 + 1), 1)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [0.15, 0.4])
 def test_masking_shares(rate, numbered):
     inputs, targets, weights = joined(masked_lm(*numbered, seq_len=50, mask_rate=rate), 60)
@@ -120,6 +123,7 @@ def test_masking_shares(rate, numbered):
     assert shown.min() == MASK and MASK not in ids
 
 
+@pytest.mark.slow
 def test_special_tokens_spelled_in_the_text_are_not_masked_and_split_nothing(tokenizer, tmp_path):
     (tmp_path / "a.txt").write_text("cat [CLS] [MASK] zzz [PAD] dog")
     inputs, targets, weights = joined(masked_lm(tmp_path / "a.txt", tokenizer, seq_len=16, mask_rate=0.9), 1)
@@ -127,6 +131,7 @@ def test_special_tokens_spelled_in_the_text_are_not_masked_and_split_nothing(tok
     assert inputs["document_ids"].max() <= 2  # a ring of one document is cut once
 
 
+@pytest.mark.slow
 def test_whole_words_are_masked_together(corpus_file, tokenizer):
     ids, chosen = unmasked(*joined(masked_lm(corpus_file, tokenizer, seq_len=64, mask_rate=0.2, whole_word=True), 20))
     continues = tokenizer.continues_word[ids][:, 1:] & (ids[:, :-1] != CLS)
@@ -135,6 +140,7 @@ def test_whole_words_are_masked_together(corpus_file, tokenizer):
     assert chosen.sum() / (ids > MASK).sum() == pytest.approx(0.2, abs=0.01)
 
 
+@pytest.mark.slow
 def test_validation_is_one_fixed_pass_at_15_percent_whatever_the_batch_size(numbered):
     small, large = (joined(masked_lm(*numbered, seq_len=32, batch_size=size, training=False)) for size in (7, 64))
     (ids, chosen), (_, chosen_too) = unmasked(*small), unmasked(*large)
@@ -143,6 +149,7 @@ def test_validation_is_one_fixed_pass_at_15_percent_whatever_the_batch_size(numb
     assert_equal(chosen[:100], chosen_too[:100])
 
 
+@pytest.mark.slow
 def test_sources_get_their_shares(tokenizer, tmp_path):
     (tmp_path / "a.txt").write_text("cat " * 5000)
     (tmp_path / "b.txt").write_text("dog " * 200)
@@ -151,6 +158,7 @@ def test_sources_get_their_shares(tokenizer, tmp_path):
     assert np.mean((ids == 6).any(axis=1)) == pytest.approx(0.75, abs=0.01)
 
 
+@pytest.mark.slow
 def test_next_sentence_rows_are_labelled_by_what_follows(numbered):
     inputs, targets, weights = joined(masked_lm(*numbered, seq_len=24, next_sentence=True), 15)
     ids = unmasked(inputs, targets["tokens"], weights["tokens"])[0]
@@ -163,6 +171,7 @@ def test_next_sentence_rows_are_labelled_by_what_follows(numbered):
     assert np.mean(np.array(follows) == (targets["next_sentence"] == 0)) > 0.99
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("next_sentence", [False, True])
 def test_the_pipeline_could_feed_a_tpu(next_sentence, corpus_file, tokenizer, tmp_path):
     """Static shapes, no Python op, no random state, and no path but the cache's, which may be remote."""

@@ -36,6 +36,7 @@ def pairs_in(batch):
             yield TOKENIZER.decode(source[mask][:-1]), TOKENIZER.decode(target[weight > 0][:-1])
 
 
+@pytest.mark.slow
 def test_batches_are_few_shapes_of_good_pairs_and_can_be_sought(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("kzoo.data.cache.SHARD_TOKENS", 1024)
     data = kzoo.data.translation(table(tmp_path / "a.tsv", PAIRS + BAD), TOKENIZER, seq_len=32, batch_tokens=160)
@@ -50,6 +51,7 @@ def test_batches_are_few_shapes_of_good_pairs_and_can_be_sought(tmp_path, caplog
         assert list(pairs_in(found)) == list(pairs_in(expected))
 
 
+@pytest.mark.slow
 def test_sources_get_their_shares_in_one_shape(tmp_path):
     paths = [table(tmp_path / "a.tsv", PAIRS), table(tmp_path / "b.tsv", [("xx", "yy")] * 9)]
     data = kzoo.data.translation(paths, TOKENIZER, batch_size=4, weights=[1, 3], fixed_shapes=True)

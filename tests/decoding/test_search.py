@@ -67,6 +67,7 @@ SEEDS = st.integers(0, 1000)
 few = settings(max_examples=10)
 
 
+@pytest.mark.slow
 @few
 @given(SEEDS)
 def test_greedy_takes_the_likeliest_token_up_to_each_rows_limit(seed):
@@ -77,6 +78,7 @@ def test_greedy_takes_the_likeliest_token_up_to_each_rows_limit(seed):
         assert score == pytest.approx(toy.score(prompt, [*text, END][:limit]), abs=1e-4)
 
 
+@pytest.mark.slow
 @few
 @given(SEEDS)
 def test_one_beam_is_greedy(seed):
@@ -89,6 +91,7 @@ def test_one_beam_is_greedy(seed):
     np.testing.assert_allclose(beam[1], greedy[1], atol=1e-5)
 
 
+@pytest.mark.slow
 @few
 @given(SEEDS, st.sampled_from([0.0, 0.6, 3.0]))
 def test_a_wide_beam_finds_what_exhaustive_search_does(seed, length_penalty):
@@ -103,6 +106,7 @@ def test_a_wide_beam_finds_what_exhaustive_search_does(seed, length_penalty):
         np.testing.assert_allclose(found_scores, [by_text[tuple(text)] for text in found], atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -119,6 +123,7 @@ def test_a_row_gives_the_same_alone_as_in_a_batch(options):
         np.testing.assert_allclose(alone[1][0], scores[row], atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"temperature": 1.0}, {"temperature": 0.5}, {"top_k": 2}, {"top_p": 0.8, "temperature": 2.0}]
 )
@@ -150,6 +155,7 @@ def test_sampled_frequencies_match_the_distribution(options):
     assert np.all(np.abs(found - expected) <= 4 * np.sqrt(expected * (1 - expected) / rows) + 1e-9)
 
 
+@pytest.mark.slow
 @few
 @given(SEEDS, st.integers(1, 3))
 def test_penalties_follow_their_definitions(seed, n):

@@ -67,6 +67,7 @@ def server(monkeypatch, tmp_path):
         running.shutdown()
 
 
+@pytest.mark.slow
 def test_only_what_is_needed_is_downloaded_and_then_serves_offline(server, monkeypatch):
     kzoo.formats.load_tokenizer("owner/model")
     assert sorted(server.sent) == ["config.json", "tokenizer.json", "tokenizer_config.json"]
@@ -166,11 +167,13 @@ def test_a_slip_in_a_local_path_is_not_sent_to_the_hub(server, tmp_path, monkeyp
         kzoo.load("runs/bert")
 
 
+@pytest.mark.slow
 def test_the_smallest_bert_fills_a_mask(hub):
     (result,) = kzoo.load("google/bert_uncased_L-2_H-128_A-2").infer(["He was born in New [MASK]."])
     assert result["masks"][0][0]["token"] == "york"
 
 
+@pytest.mark.slow
 def test_minilm_gives_the_vectors_of_its_documentation(hub):
     """The cosines are those in the quickstart of Sentence Transformers."""
     texts = ["The weather is lovely today.", "It's so sunny outside!", "He drove to the stadium."]

@@ -97,6 +97,7 @@ def test_logits_and_the_way_back(name, tmp_path):
     assert back.config == model.backbone.config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "llama", "t5", "bart", "marian"])
 def test_it_writes_what_transformers_does_with_the_stored_settings(name, tmp_path):
     said = expected(name)[1]["said"]

@@ -41,7 +41,7 @@ def test_each_released_task_architecture_and_tokenizer_is_stored():
     assert len({config["tokenizer"]["kind"] for config in configs if config["tokenizer"]}) == 7
 
 
-@pytest.mark.parametrize("folder", cases(TASKS))
+@pytest.mark.parametrize("folder", cases(TASKS, ONE_OF_EACH_TASK))
 def test_a_folder_and_a_keras_file_open_whole_and_compute_what_they_did(folder, tmp_path):
     expected, stored = read_json(folder / "expected.json"), read_json(folder / "model/config.json")
     inputs = {name: np.array(x, DTYPES.get(name, "int32")) for name, x in expected["inputs"].items()}

@@ -62,6 +62,7 @@ def test_a_photograph_stands_as_it_was_held(order):
         np.testing.assert_allclose(read_one(content).pixels, by_pillow(content).astype(int), atol=2)
 
 
+@pytest.mark.slow
 @given(st.sampled_from(["PNG", "JPEG", "GIF", "BMP"]), st.integers(0, 60), st.binary(max_size=8))
 def test_no_damage_spoils_another_row(form, length, more):
     rows = [("bad", encoded(PIXELS[0], form)[:length] + more), ("good", encoded(PIXELS[1]))]

@@ -101,6 +101,7 @@ def test_faults_of_squad(content, message, tmp_path):
         read_questions(tmp_path / "a.json")
 
 
+@pytest.mark.slow
 def test_the_public_sets(data_dir):
     tagged = read_tagged(data_dir / "wnut17/wnut17train.conll")
     assert (len(tagged), len(tagged.labels)) == (3394, 13)

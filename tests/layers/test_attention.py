@@ -112,6 +112,7 @@ def test_a_decoder_block_refuses_attention_that_looks_ahead():
         layers.DecoderBlock(layers.MultiHeadAttention(2), layers.FeedForward(4), None, None)
 
 
+@pytest.mark.slow
 def test_layers_train_and_save_in_a_plain_keras_model(tmp_path):
     ids, source = keras.Input((None,), dtype="int32"), keras.Input((None, 6))
     x = layers.LearnedPositions(8)(layers.SinusoidalPositions()(layers.Embedding(9, 8)(ids)))

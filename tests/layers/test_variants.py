@@ -251,6 +251,7 @@ def test_pooling_a_set(kind):
     close(layers.SetPooling(kind)(x, {"padding_mask": is_token}), expected)
 
 
+@pytest.mark.slow
 def test_parts_survive_in_a_keras_model_of_any_length(tmp_path):
     experts = layers.SwitchFeedForward([layers.FeedForward(5), layers.FeedForward(5)])
     attention = layers.WindowAttention(H, radius=2, global_tokens=1, positions=layers.RotaryPositions(), use_bias=False)

@@ -40,6 +40,7 @@ def close(actual, expected, atol=2e-5):
     np.testing.assert_allclose(actual, expected, atol=atol)
 
 
+@pytest.mark.slow
 def test_every_architecture_is_covered():
     variants = [*VARIANTS.values(), *toys.GENERATIVE.values(), *toys.SEEING.values()]  # see the files beside this
     assert {toys.backbone(preset).architecture for preset, _ in variants} == set(ARCHITECTURES)
@@ -98,6 +99,7 @@ def test_xla_gives_the_same(backbone):
     )
 
 
+@pytest.mark.slow
 def test_it_survives_both_ways_of_saving(backbone, tokenizer, tmp_path):
     model = kzoo.tasks.MaskedLM(backbone, tokenizer)
     kzoo.save(model, tmp_path / "folder")
@@ -108,6 +110,7 @@ def test_it_survives_both_ways_of_saving(backbone, tokenizer, tmp_path):
         assert loaded.infer(["the [MASK] eats"]) == model.infer(["the [MASK] eats"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backbone", "precision"),
     [*((name, "float32") for name in TRANSFORMERS), *((name, "mixed_bfloat16") for name in VARIANTS)],

@@ -71,6 +71,7 @@ def test_beams_may_share_a_context(name):
     close(model.backbone.step(*arguments, context)[0], model.backbone.step(*arguments, gather_rows(context, rows))[0])
 
 
+@pytest.mark.slow
 def test_reading_a_weight_copies_nothing(tmp_path):
     """TensorFlow copies a variable on each read once a sparse op has touched it, which made decoding thrice as slow."""
     kzoo.save(toys.generator("gpt2", layers=1, max_length=20_000), tmp_path)
@@ -92,12 +93,14 @@ def test_intermediates_come_by_name(model):
         assert outputs["encoder_attention_weights.0"].shape == (2, 2, 6, 6)
 
 
+@pytest.mark.slow
 def test_xla_gives_the_same_and_dropout_acts_in_training_only(model):
     inputs = inputs_for(model)
     close(tf.function(model, jit_compile=True, autograph=False)(inputs), model(inputs), 1e-4)
     assert not np.allclose(model(inputs, training=True), model(inputs))
 
 
+@pytest.mark.slow
 def test_it_survives_both_ways_of_saving(model, tmp_path):
     model.decoding = {"beams": 2}
     kzoo.save(model, tmp_path / "folder")
@@ -107,6 +110,7 @@ def test_it_survives_both_ways_of_saving(model, tmp_path):
         assert loaded.describe() == model.describe() and loaded.decoding == {"beams": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "llama", "transformer", "t5", "lstm-lm", "pointer-generator"])
 def test_it_fits_and_writes_in_mixed_precision(name):
     model = toys.generator(name, layers=1)
@@ -126,6 +130,7 @@ def test_it_fits_and_writes_in_mixed_precision(name):
     assert reads and [16, 24] not in [[size.size for size in shape.dim] for shape in reads]  # it is cast before
 
 
+@pytest.mark.slow
 def test_a_translator_trains_alike_on_replicas_with_recomputation():
     def train(strategy, **options):
         keras.utils.set_random_seed(0)

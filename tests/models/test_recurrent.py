@@ -160,6 +160,7 @@ def test_what_cannot_work_is_refused(tokenizer):
         toys.backbone("pointer-generator", label_smoothing=0.1)
 
 
+@pytest.mark.slow
 def test_a_dialogue_that_is_too_long_keeps_its_newest_turns():
     model = kzoo.tasks.Seq2Seq(
         toys.backbone("bahdanau", layers=1), kzoo.tokenizers.Words(list("\nabc")), seq_len=5, turns=3
@@ -170,6 +171,7 @@ def test_a_dialogue_that_is_too_long_keeps_its_newest_turns():
     assert model.tokenizer.decode(inputs["encoder_token_ids"]) == ["a b\nb </s>"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("preset", "kept"), [("bahdanau", ["a b", "b"]), ("pointer-generator", ["c c c", "a b", "b"])])
 def test_keras_scores_the_part_of_a_dialogue_that_the_model_answers(preset, kept, tmp_path):
     tokenizer, options = kzoo.tokenizers.Words(list("\nabc")), kzoo.io.ReadOptions(turns=3)

@@ -23,6 +23,7 @@ def batch_for(model, x):
     return {"images": x, "decoder_token_ids": np.ones((3, 2), "int32")}, np.array([[2, 3], [4, 5], [6, 7]])
 
 
+@pytest.mark.slow
 @each_model
 def test_it_counts_its_parameters_and_survives_both_ways_of_saving(name, tmp_path):
     model, x = toys.seer(name)
@@ -34,6 +35,7 @@ def test_it_counts_its_parameters_and_survives_both_ways_of_saving(name, tmp_pat
         close(loaded(batch_for(model, x)[0]), model(batch_for(model, x)[0]), 0)
 
 
+@pytest.mark.slow
 @each_model
 def test_it_compiles_and_fits_in_mixed_precision(name):
     model, x = toys.seer(name)
@@ -45,6 +47,7 @@ def test_it_compiles_and_fits_in_mixed_precision(name):
     assert losses[-1] < 0.6 * losses[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["vit", "vivit", "perceiver"])
 def test_pixels_may_come_in_any_usual_form(name):
     model, x = toys.seer(name)
@@ -93,6 +96,7 @@ def test_a_set_has_no_order_and_no_padding():
     close(model.backbone(alone)["sequence_output"][:, :1], model.backbone(x[:, :1])["sequence_output"])
 
 
+@pytest.mark.slow
 def test_a_caption_is_what_the_uncached_model_would_write():
     model, x = toys.seer("captioner")
     ids = np.full((3, 1), model.tokenizer.decoder_start_id)

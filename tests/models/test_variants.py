@@ -44,6 +44,7 @@ def test_in_an_encoder(part):
     assert not weights[:, :7, 7:].any() and not weights[:, 7:, :7].any() and not weights[..., 14:].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", [part for part in PARTS if part != "attention=low_rank"])
 def test_in_a_language_model(part):
     backbone = made("plain-nano", part, *["positions=none"] * (part == "attention=xl"))
@@ -59,6 +60,7 @@ def test_in_a_language_model(part):
         close(log_probs, expected[[0, 1], index])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "parts"),
     [
@@ -86,6 +88,7 @@ def test_parts_together_train_under_xla_in_bfloat16_and_write_after_saving(prese
     assert loaded.infer(["the cat"], max_new_tokens=1)[0]["score"] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["longformer-mini", "reformer-mini", "linear-mini", "linformer-mini", "plain-nano"])
 def test_no_tensor_has_an_entry_for_every_pair(preset):
     own = {"attention": "linear"} if preset == "plain-nano" else {}
@@ -117,6 +120,7 @@ def test_segments_give_what_the_whole_text_does_and_a_new_document_forgets():
     close(np.hstack(found), backbone({"token_ids": IDS, "document_ids": documents})["sequence_output"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attention", ["full", "lsh"])
 def test_reversible_gradients_are_those_of_stored_activations(attention):
     blocks = made("reformer-mini", attention=attention, layers=3, dropout=0.2, attention_dropout=0.2).blocks
@@ -138,6 +142,7 @@ def test_reversible_gradients_are_those_of_stored_activations(attention):
         close(found, expected, 1e-4 * max(1, np.abs(expected).max()))
 
 
+@pytest.mark.slow
 def test_added_losses_and_running_averages_hold_under_recomputation_and_on_replicas():
     def train(strategy, **options):
         keras.utils.set_random_seed(0)

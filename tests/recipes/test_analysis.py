@@ -25,6 +25,7 @@ def assert_as_evaluated(scores, recipe, *flags):
     assert len(numbers) > 1 and numbers == pytest.approx({name: expected[name] for name in numbers}, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_explain(recipe, classifier, table_file):
     flags = [f"--data={table_file}", "--rows=6", "--text=" + "good " * 20, "--max_tokens=9", "--arrays=a.npz"]
     done = recipe("explain", classifier, *flags)
@@ -43,6 +44,7 @@ def test_faults_in_the_flags(recipe, classifier, table_file):
     assert "would replace" in recipe("prune", classifier, "--output_dir=model", status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_pruned_classifier_learns_resumes_and_exports(recipe, classifier, table_file):
     flags = [classifier, f"--train={table_file}", f"--valid={table_file}", *QUICK, "--learning_rate=0.02"]
     assert "Heads: 5 of 8" in recipe("prune", *flags, "--steps=60").stdout
@@ -59,6 +61,7 @@ def test_a_pruned_classifier_learns_resumes_and_exports(recipe, classifier, tabl
     recipe("export", "--model=small", "--output_dir=served")  # which checks its answers against the model's
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "metric", "more"),
     [("llama", "loss", ["--steps=2", "--method=gradient"]), ("embedder", "cosine", ["--steps=2"]), ("t5", "bleu", [])],

@@ -32,6 +32,7 @@ def classifier(table_file, tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_it_stops_early_keeps_the_best_and_stays_stopped(recipe, classifier):
     rows = [json.loads(line) for line in (classifier / "metrics.jsonl").read_text().splitlines()]
     best, first = max(rows, key=lambda row: (row["val_f1"], -row["val_loss"])), results(classifier)
@@ -42,6 +43,7 @@ def test_it_stops_early_keeps_the_best_and_stays_stopped(recipe, classifier):
     assert all(word in done.stdout for word in ("accuracy", "matthews", "precision", "recall", "Confusion matrix"))
 
 
+@pytest.mark.slow
 def test_predict_keeps_rows_in_order_and_reports_cuts(recipe, classifier):
     Path("in.csv").write_text('id,text,label\n1,good,x\n2,,y\n"\u2028",bad ' + "the " * 20 + ",z\n")
     done = recipe("predict", f"--model={classifier}", "--input=in.csv", "--keep_columns=id,label")
@@ -50,6 +52,7 @@ def test_predict_keeps_rows_in_order_and_reports_cuts(recipe, classifier):
     assert rows[0]["label"] == "pos" and "1 of 3 texts are longer than 12 tokens" in done.stderr
 
 
+@pytest.mark.slow
 def test_evaluate_takes_a_table_or_aligned_files(recipe, classifier, table_file):
     texts, labels = zip(*toys.reviews(120), strict=True)
     Path("a.txt").write_text("\n".join(texts))
@@ -60,6 +63,7 @@ def test_evaluate_takes_a_table_or_aligned_files(recipe, classifier, table_file)
     assert table["accuracy"] == np.mean(np.array(predicted) == labels) > 0.9
 
 
+@pytest.mark.slow
 def test_fine_tuning_with_seeds_frozen_blocks_and_class_weights(recipe, pretrained):
     animals = list(toys.ANIMALS)
     Path("t.tsv").write_text(
@@ -86,11 +90,13 @@ def test_fine_tuning_with_seeds_frozen_blocks_and_class_weights(recipe, pretrain
     ]
 
 
+@pytest.mark.slow
 def test_fine_tuning_a_classifier_keeps_its_head(recipe, classifier, table_file):
     done = recipe("bert_finetune", f"--model={classifier}", f"--train={table_file}", "--steps=1", "--cpu_replicas=2")
     assert "fresh head" not in done.stderr and results("runs/bert_finetune")["accuracy"] == 1
 
 
+@pytest.mark.slow
 def test_train_weights_decide_between_sources_that_disagree(recipe):
     Path("few.csv").write_text("text,label\n" + "a film,yes\n" * 4)
     Path("many.csv").write_text("text,label\n" + "a film,no\n" * 12)
@@ -101,6 +107,7 @@ def test_train_weights_decide_between_sources_that_disagree(recipe):
     )
 
 
+@pytest.mark.slow
 def test_regression_on_pairs(recipe):
     rows = [f"{text};a film;{'4,5' if label == 'pos' else 1}\n" for text, label in toys.reviews(100)]
     Path("t.csv").write_text("sentence1;sentence2;score\n" + "".join(rows))
@@ -119,6 +126,7 @@ def test_regression_on_pairs(recipe):
     assert row["score"] == pytest.approx(4.5, abs=0.7)
 
 
+@pytest.mark.slow
 def test_several_labels_over_windows(recipe):
     rows = [
         {"text": f"{n} the film was {a} and {b}", "labels": sorted({a, b})}
@@ -132,6 +140,7 @@ def test_several_labels_over_windows(recipe):
     assert kzoo.load("runs/classifier_train").infer("3 the film was dog and cow")[0]["labels"] == ["cow", "dog"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -9,6 +9,7 @@ from tests.toys import TINY_FLAGS
 SETTINGS = "--setting=a|b: --set=norm=ada", "--setting="
 
 
+@pytest.mark.slow
 def test_a_real_comparison_resumes_and_adds_to_itself(recipe, corpus_file, tmp_path, monkeypatch):
     """The runs are in this process, to save each the seconds of its imports."""
     calls = []

@@ -8,6 +8,7 @@ import pytest
 from tests.toys import TINY_FLAGS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("train", "valid", "flags", "rows"),
     [
@@ -22,7 +23,7 @@ def test_labelled_sets_train(train, valid, flags, rows, recipe, data_dir):
     assert json.loads(Path("run/results.json").read_text())["rows"] == rows
 
 
-@pytest.mark.compiled
+@pytest.mark.slow
 def test_the_default_recipe_leaves_the_unigram_plateau_on_real_text(recipe, data_dir):
     small = ["--preset=modern-tiny", "--set=layers=1", "--vocab_size=1000", "--seq_len=32", "--precision=float32"]
     recipe("bert_pretrain", f"--train={data_dir}/gutenberg/austen-emma.txt", *small, "--steps=300", "--output_dir=run")

@@ -68,6 +68,7 @@ def test_the_commands(run_briefly):
     assert scores["rows"] == 30 and answer["label"] in ("neg", "pos")
 
 
+@pytest.mark.slow
 def test_the_commands_for_models_that_write(run_briefly):
     shutil.copy("corpus/a.txt", "book.txt")
     for name, seed in (("train.en", 0), ("train.de", 1)):
@@ -76,6 +77,7 @@ def test_the_commands_for_models_that_write(run_briefly):
     assert "bits per byte" in "".join(lines) and json.loads(lines[-1]).keys() == {"text", "score"}
 
 
+@pytest.mark.slow
 def test_the_tutorial(run_briefly):
     Path("reviews.txt.gz").write_bytes(gzip.compress(Path("corpus/a.txt").read_bytes()))
     book = openpyxl.Workbook()
@@ -88,6 +90,7 @@ def test_the_tutorial(run_briefly):
     assert Path("report.html").exists() and any(line.startswith("Version 1 is in") for line in lines)
 
 
+@pytest.mark.slow
 def test_the_python_example(workplace):
     names = {}
     example = shortened(block("python"), "steps_per_epoch=500", "steps_per_epoch=2")
@@ -100,6 +103,7 @@ def test_the_python_example(workplace):
     np.testing.assert_allclose(served["output"], names["own"].predict(names["inputs"], verbose=0), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_example_of_a_new_model(workplace, monkeypatch):
     for registry in ("ARCHITECTURES", "_PRESETS"):
         monkeypatch.setattr(presets, registry, dict(getattr(presets, registry)))
@@ -125,6 +129,7 @@ def test_the_example_of_layers():
     assert names["model"].output_shape == (None, 64)
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_the_main_job_with_no_text_given(tmp_path):
     """What `make pretrain` runs, from the built wheel and another folder."""
     assert "-m recipes.bert_pretrain" in subprocess.check_output(["make", "-n", "pretrain"], cwd=ROOT, text=True)

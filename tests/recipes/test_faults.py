@@ -26,6 +26,7 @@ def content(folder):
     return {name: Path(folder, name).read_bytes() for name in ("model.safetensors", "metrics.jsonl", "results.json")}
 
 
+@pytest.mark.slow
 @pytest.mark.compiled
 def test_a_run_that_is_stopped_in_every_way_ends_bit_for_bit_the_same(recipe, pretraining, tmp_path):
     flags = [*pretraining, "--dropout=0.1", f"--steps={STEPS}", "--valid_every=50"]
@@ -81,6 +82,7 @@ def start_workers(pretraining, tmp_path):
         process.kill()
 
 
+@pytest.mark.slow
 def test_one_workers_sigterm_stops_all_and_its_death_ends_the_rest(start_workers, pretraining, tmp_path):
     run = tmp_path / "run"
     chief, other = start_workers("--checkpoint_every=5")
@@ -103,6 +105,7 @@ def test_one_workers_sigterm_stops_all_and_its_death_ends_the_rest(start_workers
     assert done.returncode == 0 and done.stdout.count(f"after {step + 3} steps") == 1, done.stderr
 
 
+@pytest.mark.slow
 def test_a_worker_that_hangs_times_the_other_out(start_workers, tmp_path):
     chief, other = start_workers("--checkpoint_every=5", "--worker_timeout=30")
     wait_for(lambda: newest(tmp_path / "run"), chief)
@@ -111,11 +114,13 @@ def test_a_worker_that_hangs_times_the_other_out(start_workers, tmp_path):
     assert done.returncode == 1 and "Start them all again" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_worker_that_never_starts_times_the_other_out(start_workers):
     done = finish(*start_workers("--worker_timeout=2", folders=["run"]))
     assert done.returncode == 1 and "Not every worker" in done.stderr
 
 
+@pytest.mark.slow
 def test_workers_must_share_the_folder(start_workers):
     for done in map(finish, start_workers(folders=["a", "b"])):
         assert done.returncode == 2 and "do not share --output_dir" in done.stderr

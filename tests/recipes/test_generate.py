@@ -38,11 +38,12 @@ def lm(corpus_file, tmp_path_factory):
 def translator(tmp_path_factory):
     path = tmp_path_factory.mktemp("translator")
     (path / "pairs.txt").write_text("".join(f"{source}\t{target}\n" for source, target in PAIRS))
-    flags = [f"--train={path}/pairs.txt", *SHARED, "--dropout=0", "--valid_every=1000", "--steps=400"]
+    flags = [f"--train={path}/pairs.txt", *SHARED, "--dropout=0", "--valid_every=1000", "--steps=900"]
     assert translator_train.main([*flags, f"--output_dir={path}/run"]) == 0
     return path / "run"
 
 
+@pytest.mark.slow
 def test_a_language_model_learns_resumes_and_shows_samples(lm, recipe, corpus_file):
     path, flags = lm
     done = recipe("lm_train", *flags, "--steps=301", f"--output_dir={path}", "--prompt=the cow")
@@ -58,6 +59,7 @@ def test_a_language_model_learns_resumes_and_shows_samples(lm, recipe, corpus_fi
     assert scores["perplexity"] == pytest.approx(math.exp(results["loss"]), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_predict_streams_to_a_person(lm, recipe, monkeypatch):
     keyboard = io.TextIOWrapper(io.BytesIO(b"the dog eats\nthe frog eats\n"))
     monkeypatch.setattr(keyboard, "isatty", lambda: True)
@@ -67,6 +69,7 @@ def test_predict_streams_to_a_person(lm, recipe, monkeypatch):
     assert done.stderr.endswith(" bones .\n flies .\n")
 
 
+@pytest.mark.slow
 def test_a_translator_learns_from_a_bare_table(translator, recipe, tmp_path):
     results = json.loads((translator / "results.json").read_text())
     assert results["bleu"] > 90 and results["rows"] == 3 and (translator / "curves.png").exists()
@@ -92,6 +95,7 @@ def test_other_tokenizers_prepare(recipe, corpus_file, kind):
     assert "tokens are ready" in done.stdout and "Learning" not in done.stderr and "Reusing" in done.stderr
 
 
+@pytest.mark.slow
 def test_faults(lm, translator, recipe, corpus_file, tmp_path):
     (tmp_path / "short.txt").write_text("one\n")
     for message, *command in [

@@ -24,6 +24,7 @@ def bright_sides(tmp_path):
     (tmp_path / "captions.csv").write_text("\n".join(rows))
 
 
+@pytest.mark.slow
 def test_a_folder_of_images_needs_no_preset(recipe, bright_sides):
     done = recipe("classifier_train", "--train=images", *TINY, "--steps=20", "--seq_len=9", "--output_dir=run")
     assert "Ignoring --seq_len" in done.stderr
@@ -35,6 +36,7 @@ def test_a_folder_of_images_needs_no_preset(recipe, bright_sides):
     assert "reads images" in recipe("explain", "--model=run", "--text=a", status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_table_of_paths_and_captions(recipe, bright_sides):
     flags = "--steps=60", "--valid_every=60", "--seq_len=12", "--tokenizer=words", "--output_dir=run"
     assert "exact match 1.000" in recipe("translator_train", "--train=captions.csv", *TINY, *flags).stdout

@@ -27,6 +27,7 @@ def logged_steps(folder):
     return steps
 
 
+@pytest.mark.slow
 def test_a_run_learns_and_leaves_a_whole_folder(pretrained):
     assert results(pretrained)["loss"] < results(pretrained)["unigram_loss"] / 2
     assert logged_steps(pretrained) == list(range(10, 801, 10))
@@ -35,6 +36,7 @@ def test_a_run_learns_and_leaves_a_whole_folder(pretrained):
     assert kzoo.load(pretrained).infer("the dog eats [MASK] .")[0]["masks"][0][0]["token"] == "bones"
 
 
+@pytest.mark.slow
 @pytest.mark.compiled
 def test_the_flag_file_repeats_a_run_bit_for_bit(recipe, pretrained):
     done = recipe("bert_pretrain", f"--flagfile={pretrained}/flags.txt", "--output_dir=again")
@@ -45,6 +47,7 @@ def test_the_flag_file_repeats_a_run_bit_for_bit(recipe, pretrained):
         assert words in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.compiled
 def test_the_budget_may_grow_on_other_devices(recipe, pretrained):
     shutil.copytree(pretrained, "run")
@@ -55,6 +58,7 @@ def test_the_budget_may_grow_on_other_devices(recipe, pretrained):
     assert logged_steps("run")[-3:] == [800, 810, 815]
 
 
+@pytest.mark.slow
 def test_minutes_come_to_steps_once(recipe, pretraining):
     recipe("bert_pretrain", *pretraining, "--minutes=0.02")
     steps = results("runs/bert_pretrain")["step"]
@@ -64,6 +68,7 @@ def test_minutes_come_to_steps_once(recipe, pretraining):
     assert results("runs/bert_pretrain")["step"] == 2 * steps
 
 
+@pytest.mark.slow
 def test_going_on_from_a_model_at_a_longer_length(recipe, pretrained, corpus_file):
     recipe(
         "bert_pretrain",
@@ -77,6 +82,7 @@ def test_going_on_from_a_model_at_a_longer_length(recipe, pretrained, corpus_fil
     assert results("on")["loss"] < results("on")["unigram_loss"] / 2
 
 
+@pytest.mark.slow
 def test_published_bert_with_its_options(recipe, pretraining, pretrained, corpus_file, table_file):
     options = ["--preset=bert-tiny", "--next_sentence", "--whole_word", "--optimizer=bert_adam", "--set=max_length=8"]
     sources = [f"--train={corpus_file},{table_file}", "--train_weights=3,1", f"--tokenizer={pretrained}"]
@@ -93,6 +99,7 @@ def test_prepare_only_fills_the_cache_and_stops(recipe, pretraining):
     assert [path.name for path in Path().iterdir()] == ["cache"]
 
 
+@pytest.mark.slow
 def test_evaluate_and_predict(recipe, pretrained, corpus_file):
     scores = json.loads(recipe("evaluate", f"--model={pretrained}", f"--data={corpus_file}").stdout)
     assert scores["perplexity"] == pytest.approx(np.exp(scores["loss"])) and scores["accuracy"] > 0.6
@@ -107,6 +114,7 @@ def test_the_unigram_baseline_by_hand():
     assert loss == pytest.approx(-(np.log(3 / 4) + np.log(1 / 4)) / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "named"),
     [
@@ -124,6 +132,7 @@ def test_another_runs_folder_is_refused(flag, named, recipe, pretrained):
     assert {path: path.read_bytes() for path in pretrained.rglob("*") if path.is_file()} == before
 
 
+@pytest.mark.slow
 def test_overwrite_replaces_only_kzoos_files(recipe, pretraining, pretrained):
     shutil.copytree(pretrained, "run")
     Path("run/run.json").rename("run/notes.txt")
@@ -133,11 +142,13 @@ def test_overwrite_replaces_only_kzoos_files(recipe, pretraining, pretrained):
     assert "overwrite" not in Path("run/flags.txt").read_text()
 
 
+@pytest.mark.slow
 def test_a_finished_model_with_no_checkpoints_is_not_trained_over(recipe, pretrained):
     shutil.copytree(pretrained, "run", ignore=shutil.ignore_patterns("checkpoints"))
     assert "--model" in recipe("bert_pretrain", "--flagfile=run/flags.txt", "--output_dir=run", status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_run_may_live_in_a_remote_folder(recipe, pretraining, tmp_path):
     remote = [*pretraining, f"--output_dir=ram://{tmp_path.name}/run", f"--cache_dir=ram://{tmp_path.name}/cache"]
     recipe("bert_pretrain", *remote, "--steps=12")
@@ -145,6 +156,7 @@ def test_a_run_may_live_in_a_remote_folder(recipe, pretraining, tmp_path):
     assert kzoo.load(f"ram://{tmp_path.name}/run").seq_len == 16 and not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_a_profile_is_recorded_and_compiled_code_is_kept(pretraining, tmp_path):
     places = [f"--output_dir={tmp_path}/run", f"--cache_dir={tmp_path}/my cache"]
     done = run_recipe(
@@ -155,6 +167,7 @@ def test_a_profile_is_recorded_and_compiled_code_is_kept(pretraining, tmp_path):
     assert b"_train" in profile.read_bytes() and list(tmp_path.glob("my cache/compiled/*/*.pb"))
 
 
+@pytest.mark.slow
 def test_a_command_with_overwrite_resumes_its_own_run_and_its_timing(recipe, pretraining, monkeypatch):
     flags = [*pretraining, "--output_dir=run", "--overwrite", "--minutes=600"]
     monkeypatch.setattr(Progress, "on_train_batch_begin", lambda *_, logs: signal.raise_signal(signal.SIGINT))
@@ -165,6 +178,7 @@ def test_a_command_with_overwrite_resumes_its_own_run_and_its_timing(recipe, pre
         assert not config["training"]["callbacks"]["Budget.0"]["settled"]
 
 
+@pytest.mark.slow
 def test_divergence_names_the_step(recipe, pretraining):
     done = recipe("bert_pretrain", *pretraining, "--steps=50", "--learning_rate=1e30", status=1)
     assert "diverged at step" in done.stderr and "--learning_rate" in done.stderr

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 import kzoo
 from tests import toys
 
@@ -10,6 +12,7 @@ FIXTURES = Path(__file__).parent.parent / "fixtures" / "huggingface"
 QUICKLY = ["--steps=60", "--learning_rate=0.02", "--dropout=0", "--valid_every=60", "--output_dir=run"]
 
 
+@pytest.mark.slow
 def test_an_answerer_is_fine_tuned_on_rows_of_any_length(recipe):
     def paragraph(animal, food, filler):
         context = f"{'the film was good . ' * filler}the {animal} eats {food} ."
@@ -23,6 +26,7 @@ def test_an_answerer_is_fine_tuned_on_rows_of_any_length(recipe):
     assert json.loads(recipe("evaluate", "--model=run", "--data=squad.json").stdout)["exact_match"] == 1
 
 
+@pytest.mark.slow
 def test_a_tagger_is_fine_tuned_scored_and_asked(recipe):
     lines = (
         f"{word}\t{'B-PET' if word in ('cat', 'dog') else 'O'}\n" + "\n" * (word == ".")
@@ -47,6 +51,7 @@ def test_a_tagger_is_fine_tuned_scored_and_asked(recipe):
     assert [(span["text"], span["start"]) for span in first["spans"]] == [("DOG", 6)] and second == {"spans": []}
 
 
+@pytest.mark.slow
 def test_an_answerer_is_fine_tuned_scored_and_asked(recipe):
     contexts = [("the " * number + f"{food} eats", food) for number in range(10) for food in ("milk", "grass")]
     rows = [{"question": "a cat", "context": context, "answers": [{"text": food}]} for context, food in contexts]
@@ -61,6 +66,7 @@ def test_an_answerer_is_fine_tuned_scored_and_asked(recipe):
     )
 
 
+@pytest.mark.slow
 def test_pretraining_goes_on_with_new_words_and_goes_back(recipe, corpus_file):
     flags = [
         f"--model={FIXTURES}/roberta",
@@ -77,6 +83,7 @@ def test_pretraining_goes_on_with_new_words_and_goes_back(recipe, corpus_file):
     assert kzoo.load("out").tokenizer.vocab_size == 283 and "--add_words=3" in Path("out/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_translator_is_fine_tuned_with_its_prefix(recipe):
     Path("pairs.tsv").write_text(
         "".join(f"{a} eats {b}\t{b[::-1]} ß\n" for a in toys.ANIMALS for b in ("milk", "seeds"))
@@ -101,6 +108,7 @@ def test_flags_that_do_not_apply_are_refused(recipe, pretraining):
     assert "cannot train" in recipe("bert_pretrain", f"--model={FIXTURES}/t5", pretraining[0], status=2).stderr
 
 
+@pytest.mark.slow
 def test_an_export_prints_its_commands_and_counts_its_versions(recipe):
     Path("saved_models/a/4").mkdir(parents=True)
     Path("rows.csv").write_text("question,context\na cat,the cat eats milk\n")

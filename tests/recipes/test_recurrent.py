@@ -20,6 +20,7 @@ def type_in(monkeypatch, text, encoding="utf-8"):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(text.encode(encoding)))))
 
 
+@pytest.mark.slow
 def test_a_summariser_copies_names_that_it_never_saw(recipe, tmp_path):
     rows = (f"x{n} meets y{n} and sees z{n} .\tz{n} and x{n} .\n" for n in range(200))
     (tmp_path / "pairs.tsv").write_text("source\ttarget\n" + "".join(rows))
@@ -46,6 +47,7 @@ def talker(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_chat_keeps_the_turns(talker, recipe, monkeypatch):
     type_in(monkeypatch, "a cow\n\nfood?\n/reset\na dog\nfood?\n", "utf-16")
     replies = recipe("chat", f"--model={talker}/run", "--encoding=utf-16").stdout
@@ -61,6 +63,7 @@ def test_chat_keeps_the_turns(talker, recipe, monkeypatch):
     assert scores["perplexity"] < 1.05 and scores["rows"] == 60
 
 
+@pytest.mark.slow
 def test_predict_answers_as_many_turns_as_it_is_told(talker, recipe, monkeypatch):
     type_in(monkeypatch, "a dog __eou__ nice __eou__ a cow __eou__ nice __eou__ food ? __eou__\n")
     answer = json.loads(recipe("predict", f"--model={talker}/run", "--turns=3").stdout)
@@ -77,6 +80,7 @@ def test_a_conversation_drops_its_oldest_turns_to_fit(monkeypatch):
         assert heard[1] == expected and conversation.turns == ["a dog", "no", "the cat", "no"]
 
 
+@pytest.mark.slow
 def test_chat_retrieves(recipe, monkeypatch, tokenizer, tmp_path, talker):
     kzoo.save(embedder := kzoo.tasks.Embedder(toys.backbone(), tokenizer, normalize=False), tmp_path / "embedder")
     (tmp_path / "faq.csv").write_text("id,question,answer\n1,a cat,milk\n2,the cat,milk\n3,a dog,bones\n4,frog,flies\n")
@@ -89,6 +93,7 @@ def test_chat_retrieves(recipe, monkeypatch, tokenizer, tmp_path, talker):
     assert "for an embedder" in recipe("chat", f"--model={talker}/run", "--table=faq.csv", status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_classifier_takes_its_presets_defaults_and_word_vectors(recipe, table_file, tmp_path):
     (tmp_path / "glove.txt").write_text("good 1 0 0 1\nbad -1 0 0 1\n")
     flags = f"--train={table_file}", "--preset=han", "--embeddings=glove.txt", "--steps=30", "--learning_rate=0.02"
@@ -100,6 +105,7 @@ def test_a_classifier_takes_its_presets_defaults_and_word_vectors(recipe, table_
     assert "no heads" in recipe("prune", "--model=run", status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_language_model_is_scored_as_it_was_validated(recipe, corpus_file, tmp_path):
     flags = f"--train={corpus_file}", f"--valid={corpus_file}", "--preset=lstm-lm", "--tokenizer=words", "--seq_len=5"
     done = recipe("lm_train", *flags, *NARROW, "--steps=100", "--output_dir=run", "--prompt=the cow")

@@ -67,6 +67,7 @@ def own_model(kind=kzoo.training.Trainable, masked=False):
     return kind(inputs | {"price": price, "shop": shop}, keras.layers.Dense(1)(keras.layers.Concatenate()(features)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "masked"), [(kzoo.training.Trainable, False), (keras.Model, True)])
 def test_a_users_own_model(kind, masked, tokenizer, tmp_path, checked_here, caplog):
     model = own_model(kind, masked)
@@ -148,7 +149,7 @@ def test_what_fails_its_check_is_not_published(function, message, tmp_path, chec
         ("run", {}, "a model itself"),
         ("broken/a", {}, "models.config is malformed"),
         ("a", {"precision": "float16"}, "float32 or bfloat16"),
-        ("a", {"max_new_tokens": 5}, "writes text"),
+        ("a", {"max_new_tokens": 5}, "generative model"),
         ("a", {"seq_len": 10**6}, "seq_len must be"),
         ("a", {"examples": []}, "no examples"),
     ],

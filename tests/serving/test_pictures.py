@@ -17,6 +17,7 @@ def small_limit(monkeypatch):
     monkeypatch.setattr("kzoo.io.images.pixels.MAX_PIXELS", 100 * 100)
 
 
+@pytest.mark.slow
 def test_a_bad_image_fails_no_other(tmp_path, checked_by_older_tensorflow):
     model, x = toys.seer("vit")
     exported = kzoo.export(model, tmp_path / "vit")
@@ -31,6 +32,7 @@ def test_a_bad_image_fails_no_other(tmp_path, checked_by_older_tensorflow):
     assert json.loads(body) == {"instances": [{"b64": "YWJj"}]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["vivit", "vectors", "captioner"])
 def test_clips_vectors_and_captions(name, tmp_path, checked_here):
     model, x = toys.seer(name)

@@ -104,6 +104,7 @@ def assert_keeps_the_rules(served, folder):
         served(request.model_spec.signature_name, **{key: tf.make_ndarray(x) for key, x in request.inputs.items()})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MAKERS)
 def test_a_task_as_shipped(name, tmp_path, checked_by_older_tensorflow):
     model = MAKERS[name]()
@@ -183,6 +184,7 @@ def wide_classifier():
     return kzoo.tasks.Classifier(backbone, toys.make_tokenizer(), ["a", "b"], paired=False, seq_len=16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("options", "size"), [({"int8": True}, 0.28), ({"precision": "bfloat16"}, 0.52)])
 def test_smaller_weights_report_their_size_and_their_drift(options, size, tmp_path, checked_by_older_tensorflow):
     model = wide_classifier()
@@ -198,12 +200,14 @@ def test_smaller_weights_report_their_size_and_their_drift(options, size, tmp_pa
     )
 
 
+@pytest.mark.slow
 def test_a_generator_with_int8_weights_reads_them_in_its_loop(tmp_path, checked_here):
     model = toys.generator("bart", layers=1, decoder_layers=1, width=64, inner_width=64)
     exported = kzoo.export(model, tmp_path / "a", int8=True, seq_len=300, examples=["a cat"] * 33)
     assert exported.drift.rows == 33 and 0 < exported.drift.largest < 0.05 and exported.limits["max_new_tokens"] == 300
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [wide_classifier, lambda: toys.generator("transformer", layers=1)])
 def test_xla_is_there_only_if_asked_for(make, tmp_path, checked_here):
     exported = kzoo.export(make(), tmp_path / "a", xla=True, seq_len=16)

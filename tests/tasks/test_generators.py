@@ -34,6 +34,7 @@ def spelled(tokenizer, ids):
     return tokenizer.decode([id for id in ids if id not in tokenizer.special_ids])
 
 
+@pytest.mark.slow
 def test_a_language_model_writes_what_uncached_greedy_search_does_past_its_length_too(lm, caplog):
     tokenizer, expected = lm.tokenizer, []
     call = tf.function(lm, input_signature=[tf.TensorSpec([1, None], tf.int32)], autograph=False)
@@ -49,6 +50,7 @@ def test_a_language_model_writes_what_uncached_greedy_search_does_past_its_lengt
     assert "1 of 4 texts are longer than the model's 16 tokens" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_window_may_be_shorter_than_the_room_that_a_cache_takes():
     model = writer("gpt2", max_length=8)
     first = model.generate("a", 7, min_new_tokens=7, banned_ids=model.tokenizer.special_ids)
@@ -56,6 +58,7 @@ def test_a_window_may_be_shorter_than_the_room_that_a_cache_takes():
     assert len(text) == 20 and text.startswith(first)
 
 
+@pytest.mark.slow
 def test_a_translators_beams_carry_the_scores_that_it_gives_their_texts(translator):
     tokenizer = translator.tokenizer
     options = kzoo.decoding.Options(beams=3, n_best=3, max_new_tokens=6, length_penalty=0.6)
@@ -82,6 +85,7 @@ def test_stored_settings_are_the_defaults(translator, monkeypatch):
     assert translator.generate(PROMPTS[0]) == asked[0] and translator.generate([]) == []
 
 
+@pytest.mark.slow
 def test_sampling_is_seeded_by_row_and_no_new_value_is_a_new_trace(lm):
     first = lm.generate(["a", "a", "the"], 20, temperature=5, seed=1)
     assert lm.generate("a", 20, temperature=5, seed=1) == first[0]
@@ -93,6 +97,7 @@ def test_sampling_is_seeded_by_row_and_no_new_value_is_a_new_trace(lm):
     assert len(lm._answerers.functions) == traces
 
 
+@pytest.mark.slow
 def test_text_streams_in_whole_characters():
     tokenizer = kzoo.tokenizers.ByteLevelBPE.train(["é"], 257)
     model = kzoo.tasks.CausalLM(toys.backbone("gpt-nano", layers=1, vocab_size=257), tokenizer)
@@ -129,6 +134,7 @@ def test_parts_that_do_not_go_together_are_refused(lm, tokenizer, corpus_file):
         lm.infer(["a"], ["b"])
 
 
+@pytest.mark.slow
 def test_a_long_text_avoids_the_last_positions_of_a_model_from_elsewhere():
     """Its last position is spoilt, as DistilGPT-2's are. A text that fits is still read whole."""
     model = toys.generator("gpt2", layers=1, max_length=32, published=True, init_std=0.5)

@@ -123,6 +123,7 @@ def tagger():
     return Tagger(toys.backbone(layers=1), labels=TAGS)
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(st.integers(0, 6), st.integers(0, 6), st.booleans(), st.booleans()), min_size=24, max_size=24)
 )

@@ -48,6 +48,7 @@ WORK = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WORK)
 def test_the_layers_are_unchanged_while_they_are_traced(name, monkeypatch):
     make, prepare = WORK[name]
@@ -77,6 +78,7 @@ def from_threads(work, count=8):
         return list(pool.map(together, range(count)))
 
 
+@pytest.mark.slow
 def test_first_calls_from_eight_threads_answer_as_one_thread_does():
     model, twin = classifier(), classifier()
     twin.set_weights(model.get_weights())
@@ -87,6 +89,7 @@ def test_first_calls_from_eight_threads_answer_as_one_thread_does():
     assert from_threads(lambda index: answer(model, index)) == [answer(twin, index) for index in range(8)]
 
 
+@pytest.mark.slow
 def test_each_thread_streams_its_own_text():
     model = toys.generator("lstm-lm", layers=1)
 

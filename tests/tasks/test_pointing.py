@@ -34,6 +34,7 @@ def tagger(tokenizer):
     )
 
 
+@pytest.mark.slow
 @given(st.lists(st.lists(st.sampled_from([*TAG_OF, "cats", "Dög"]), max_size=25), min_size=1, max_size=4))
 def test_spans_are_seqevals_across_windows(tagger, sentences):
     tags = [[TAG_OF[{"cats": "cat", "Dög": "dog"}.get(word, word)] for word in words] for words in sentences]
@@ -77,6 +78,7 @@ def test_further_tokens_of_a_word_go_on_with_its_tag(tokenizer):
     assert targets.numpy().tolist() == [[-1, 0, 1, 2, 2, 2, 4, -1, -1]]
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 9)), min_size=1, max_size=3), st.integers(5, 20))
 def test_each_token_is_owned_by_one_window(tokenizer, sizes, seq_len):
     texts, questions = ([" ".join([word] * row[side]) for row in sizes] for side, word in enumerate(["cat", "dog"]))
@@ -89,6 +91,7 @@ def test_each_token_is_owned_by_one_window(tokenizer, sizes, seq_len):
         assert starts[rows == row][owns[rows == row]].tolist() == list(range(0, 4 * size, 4))
 
 
+@pytest.mark.slow
 def test_the_best_span_is_found_in_any_window(tokenizer):
     model = kzoo.tasks.SpanAnswerer(toys.backbone(layers=1), tokenizer, seq_len=16, max_answer_tokens=4)
     by_token(model, {"cat": [5, -9], "milk": [-9, 4], "dog": [3, 3], "[CLS]": [4, 4]})
@@ -120,6 +123,7 @@ def test_squads_scores_by_hand():
     assert scores == {"exact_match": 0.5, "f1": pytest.approx((1 + 2 / 5 + 1 + 0) / 4)}
 
 
+@pytest.mark.slow
 def test_an_embedder_learns_target_vectors(tokenizer):
     model, targets = kzoo.tasks.Embedder(toys.backbone(layers=1), tokenizer), np.eye(16, dtype="float32")[:2]
     model.compile("adamw", learning_rate=0.03, jit_compile=False)

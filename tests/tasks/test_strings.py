@@ -103,6 +103,7 @@ def test_fit_on_strings_trains_as_on_ids_with_a_split_and_weights(classifier):
     assert classifier.evaluate(slices((TEXTS, NAMES)), verbose=0) == pytest.approx([scores["loss"], scores["accuracy"]])
 
 
+@pytest.mark.slow
 def test_a_data_set_is_split_as_a_list_is(classifier):
     for part, size in (("x", 7), ("validation_data", 3)):
         found = batches_for(classifier, slices((TEXTS, NAMES)).batch(4), validation_split=0.3, part=part)
@@ -145,6 +146,7 @@ TAGS = [["O", "B-X", "I-X", "O", "B-Y"], ["B-X"], ["O", "B-X", "B-Y", "O", "B-X"
 LABELS = ["O", "B-X", "I-X", "B-Y", "I-Y"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "form",
     [
@@ -163,6 +165,7 @@ def test_a_taggers_strings_give_the_batch_that_a_file_does(form):
     assert inputs["is_word_start"].sum() == sum(map(len, WORDS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("table", "answers"), [(dict, ["eats milk", ""]), (pd.DataFrame, [[8, 17], [0, 0]])])
 def test_answers_are_found_in_their_contexts(table, answers):
     model = task(SpanAnswerer, seq_len=16)
@@ -180,6 +183,7 @@ def test_a_language_model_predicts_each_next_token_and_then_the_end():
     assert targets[weights > 0].tolist() == [b, c, model.tokenizer.end_id, model.tokenizer.end_id]
 
 
+@pytest.mark.slow
 def test_a_masked_lm_gets_new_masks_at_each_step_and_the_same_for_scoring():
     model, texts = task(MaskedLM, seq_len=64), toys.documents(8)
     arguments = strings.for_fit(model, bound_arguments(keras.Model.fit, texts, shuffle=False, validation_data=texts))

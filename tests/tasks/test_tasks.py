@@ -18,6 +18,7 @@ def trained(model, data, epochs=12, **options):
     return model
 
 
+@pytest.mark.slow
 def test_a_masked_lm_learns_to_fill_masks(corpus_file, tokenizer):
     data = kzoo.data.masked_lm(corpus_file, tokenizer, seq_len=16, batch_size=16)
     model = trained(MaskedLM(toys.backbone(width=32, layers=1, heads=4), tokenizer), data, epochs=12)
@@ -29,6 +30,7 @@ def test_a_masked_lm_learns_to_fill_masks(corpus_file, tokenizer):
     assert model.seq_len == 16 and model.backbone.pretrained
 
 
+@pytest.mark.slow
 def test_the_masked_lm_loss_is_the_mean_over_scored_tokens():
     model, (inputs, targets, weights) = MaskedLM(toys.backbone(init_std=0.5)), toys.masked_batch()
     model.compile(jit_compile=False)
@@ -42,6 +44,7 @@ def test_the_masked_lm_loss_is_the_mean_over_scored_tokens():
     np.testing.assert_allclose(model.predict(inputs, verbose=0), logits, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_negative_targets_are_not_scored_and_impossible_ones_show():
     model, (inputs, targets, weights) = MaskedLM(toys.backbone(layers=1)), toys.masked_batch()
     model.compile(jit_compile=False)
@@ -55,6 +58,7 @@ def test_negative_targets_are_not_scored_and_impossible_ones_show():
         model.test_on_batch(inputs["token_ids"], targets)
 
 
+@pytest.mark.slow
 def test_next_sentence_prediction_trains_the_pooler(corpus_file, tokenizer):
     model = MaskedLM(toys.backbone("bert-mini", layers=1), tokenizer, next_sentence=True)
     before = model.backbone.pooler.bias.numpy()
@@ -64,6 +68,7 @@ def test_next_sentence_prediction_trains_the_pooler(corpus_file, tokenizer):
     assert not np.allclose(model.backbone.pooler.bias.numpy(), before)
 
 
+@pytest.mark.slow
 def test_a_classifier_learns_and_answers_rows_alike_in_any_batch(table_file, tokenizer):
     model = Classifier(toys.backbone(), tokenizer, labels=["pos", "neg"])
     trained(model, kzoo.data.classification(table_file, tokenizer, labels=model.labels))
@@ -87,6 +92,7 @@ def test_a_classifier_learns_and_answers_rows_alike_in_any_batch(table_file, tok
         model.infer(["a", None])
 
 
+@pytest.mark.slow
 def test_windows_see_the_end_of_a_long_text(tokenizer):
     rows = Examples(
         ["the film " * 7 + word for word in ("bad", "good")] * 16, None, ["neg", "pos"] * 16, "label", ["neg", "pos"]
@@ -98,6 +104,7 @@ def test_windows_see_the_end_of_a_long_text(tokenizer):
     assert results[2]["score"] == pytest.approx(model.infer("good")[0]["score"], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_several_labels_a_row(tokenizer):
     texts, targets = ["cat", "dog", "cat dog", "the"], [("c",), ("d",), ("c", "d"), ()]
     data = kzoo.data.classification(
@@ -107,6 +114,7 @@ def test_several_labels_a_row(tokenizer):
     assert [tuple(result["labels"]) for result in model.infer(texts)] == targets
 
 
+@pytest.mark.slow
 def test_regression_on_pairs_at_a_large_scale(tokenizer, tmp_path):
     rows = Examples(["cat", "cat"] * 16, ["good", "bad"] * 16, [250_000.0, 100_000.0] * 16, "number", [])
     model = Classifier(toys.backbone("bert-mini", layers=1), tokenizer, dropout=0.0)
@@ -127,6 +135,7 @@ def test_arrays_with_any_usual_form_of_target(encode, tokenizer):
     assert model.evaluate(inputs, encode(y), verbose=0)[0] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_layer_decay_and_freezing(table_file, tokenizer):
     def updates(freeze=None, **options):
         keras.utils.set_random_seed(0)
@@ -146,6 +155,7 @@ def test_layer_decay_and_freezing(table_file, tokenizer):
         toys.assert_same_weights(found, expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_stock_callbacks_and_training_sets_used_for_scoring(table_file, tokenizer, tmp_path):
     model = Classifier(toys.backbone(layers=1), tokenizer, np.array(["neg", "pos"]), seq_len=np.int64(128))
     model.backbone.freeze(0)
@@ -159,6 +169,7 @@ def test_stock_callbacks_and_training_sets_used_for_scoring(table_file, tokenize
     np.testing.assert_allclose(tf.nn.softmax(model.predict(data, verbose=0))[:, 1], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_infer_is_float32_unless_asked_and_leaves_the_policy(tokenizer):
     model = Classifier(toys.backbone(init_std=0.3), tokenizer, ["a", "b"])
     exact = float(tf.nn.softmax(model(tokenizer.pack(TEXTS[:1], seq_len=16)))[0, 0])
@@ -168,6 +179,7 @@ def test_infer_is_float32_unless_asked_and_leaves_the_policy(tokenizer):
     assert model.backbone.compute_dtype == "bfloat16"
 
 
+@pytest.mark.slow
 def test_mistakes_are_named(table_file, tokenizer):
     backbone = toys.backbone(layers=1)
     model = Classifier(backbone, tokenizer, ["pos", "neg"])

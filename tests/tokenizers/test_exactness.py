@@ -55,6 +55,7 @@ def ours_and_peer(request):
     return WordPiece(vocabulary, request.param), reference(vocabulary, request.param)
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(st.lists(TEXTS, min_size=1, max_size=6))
 @example(CASES["texts"])
@@ -65,6 +66,7 @@ def test_arbitrary_text(ours_and_peer, texts):
     assert ours.encode(texts) == [peer.encode(text, add_special_tokens=False).ids for text in texts]
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.from_regex("(##)?[abя#]{1,3}", fullmatch=True), unique=True, min_size=4, max_size=25),
     st.lists(st.text("abя# ", max_size=12), min_size=10, max_size=20),

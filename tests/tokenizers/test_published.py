@@ -52,6 +52,7 @@ def peer_of(description):
     return lambda text: list(peer.encode(text, add_special_tokens=False).ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES["ids"])
 def test_the_published_ids(hub, name):
     assert opened(name)(tf.constant(CASES["texts"])).to_list() == CASES["ids"][name]
@@ -66,6 +67,7 @@ def stands_alone(character):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -89,12 +91,14 @@ def test_arbitrary_text(hub, name):
     check()
 
 
+@pytest.mark.slow
 def test_marks_are_composed_as_by_sentencepiece_which_t5_was_trained_with(hub):
     texts = ["Vie\u0323\u0302t", "cafe\u0301", "ª\u0301", "a\xa0\u0301", "ｶﾞ", "नमस्ते दुनिया"]
     peer = sentencepiece.SentencePieceProcessor(str(hub("google-t5/t5-small", "spiece.model")))
     assert opened("google-t5/t5-small").encode(texts) == peer.encode(texts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "files"),
     [
@@ -155,6 +159,7 @@ WORDS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", UNUSUAL)
 def test_unusual_options_and_added_words_are_the_librarys_too(name):
     ours = UNUSUAL[name]()
@@ -172,6 +177,7 @@ def test_unusual_options_and_added_words_are_the_librarys_too(name):
     check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["wordpiece", "bpe", "unigram"])
 def test_tokens_are_located_in_order_and_cover_the_text(name):
     tokenizer = UNUSUAL[name]()

@@ -84,6 +84,7 @@ def test_refusals(corpus, size, message):
         WordPiece.train(corpus, size)
 
 
+@pytest.mark.slow
 def test_files_and_another_process_give_the_same_vocabulary(tmp_path):
     (tmp_path / "text.txt").write_text("\n".join(TEXTS))
     expected = WordPiece.train(TEXTS, 400).fingerprint()

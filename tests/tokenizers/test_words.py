@@ -42,6 +42,7 @@ ROWS = st.lists(st.sampled_from(["a", "b", "x", "yy", "é", "1"]), max_size=6)
 COPYING = tf.function(WORDS.for_copying, input_signature=[tf.TensorSpec([None], tf.string)] * 2)
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(ROWS, ROWS), min_size=1, max_size=3))
 def test_words_outside_the_vocabulary_are_numbered_by_their_rows_own_source(pairs):
     sources, targets = ([" ".join(pair[side]) for pair in pairs] for side in (0, 1))

@@ -25,6 +25,7 @@ def fit(folder, epochs):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("epochs", "steps"), [(1, [6, 8, 10]), (2, [16, 18, 20])])
 def test_the_mean_spans_a_resume_and_follows_a_longer_budget(tmp_path, epochs, steps):
     before = fit(tmp_path, 1)(stop_at=9)[2]

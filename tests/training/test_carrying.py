@@ -32,6 +32,7 @@ def scored(batches):
     return [stretch for stretch in (*stretches, *rows.values()) if stretch]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shard", [2**18, 40])
 def test_rows_read_on_and_predict_each_token_once_from_any_step(shard, book, tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "SHARD_TOKENS", shard)
@@ -47,6 +48,7 @@ def test_rows_read_on_and_predict_each_token_once_from_any_step(shard, book, tmp
     np.testing.assert_array_equal([batch[1] for batch in data.from_step(33).take(7)], late)
 
 
+@pytest.mark.slow
 def test_sources_share_the_rows(book, tmp_path):
     (tmp_path / "other.txt").write_text("y" * 500)
     tokenizer = toys.generator("lstm-lm").tokenizer
@@ -54,6 +56,7 @@ def test_sources_share_the_rows(book, tmp_path):
     assert ["yyy" in tokenizer.decode(row) for row in next(iter(data))[1]] == [False, True, True, True]
 
 
+@pytest.mark.slow
 def test_evaluation_is_as_if_each_stretch_were_read_at_once(book):
     model = toys.randomised(toys.generator("lstm-lm", layers=1), np.array([[1]]))
     model.compile(jit_compile=False)
@@ -65,6 +68,7 @@ def test_evaluation_is_as_if_each_stretch_were_read_at_once(book):
         assert model.evaluate(data, verbose=0, return_dict=True)["loss"] == pytest.approx(total / len(TEXT), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_state_survives_a_resume_and_another_division_of_the_batch(book, tmp_path):
     def train(folder, epochs, replicas=1, **options):
         keras.utils.set_random_seed(0)

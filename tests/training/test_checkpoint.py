@@ -68,6 +68,7 @@ def left_alone(tmp_path_factory):
     return functools.cache(lambda feed="arrays", **options: fit(tmp_path_factory.mktemp("run"), feed=feed, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("feed", "stops", "options"),
     [
@@ -88,12 +89,14 @@ def test_a_stopped_run_ends_as_one_left_alone(feed, stops, options, left_alone, 
     assert history == {name: values[-len(history["loss"]) :] for name, values in whole_history.items()}
 
 
+@pytest.mark.slow
 def test_a_finished_run_trains_no_more_until_the_budget_grows(tmp_path):
     weights, _ = fit(tmp_path, epochs=1)
     toys.assert_same_weights(fit(tmp_path, epochs=1)[0], weights)
     assert len(fit(tmp_path, epochs=3)[1]["loss"]) == 2 and checkpoint_steps(tmp_path)[-1] == 15
 
 
+@pytest.mark.slow
 def test_a_checkpoint_added_to_a_later_fit_counts_from_there(tmp_path):
     model = make()
     model.fit(X, Y, 4, 3, verbose=0)
@@ -101,6 +104,7 @@ def test_a_checkpoint_added_to_a_later_fit_counts_from_there(tmp_path):
     assert len(fit(tmp_path, epochs=3)[1]["loss"]) == 1 and checkpoint_steps(tmp_path)[-1] == 30
 
 
+@pytest.mark.slow
 def test_early_stopping_keeps_its_best_weights_and_stays_stopped(tmp_path):
     def stopping():
         return keras.callbacks.EarlyStopping(patience=2, min_delta=9.0, restore_best_weights=True)
@@ -113,6 +117,7 @@ def test_early_stopping_keeps_its_best_weights_and_stays_stopped(tmp_path):
         assert checkpoint_steps(tmp_path)[-1] == 15
 
 
+@pytest.mark.slow
 def test_keras_own_backup_carries_the_schedule_on(tmp_path):
     def train(name, *callbacks):
         model, backup = make(), keras.callbacks.BackupAndRestore(str(tmp_path / name))
@@ -124,6 +129,7 @@ def test_keras_own_backup_carries_the_schedule_on(tmp_path):
     toys.assert_same_weights(train("stopped"), train("alone"))
 
 
+@pytest.mark.slow
 def test_devices_and_accumulation_may_change(left_alone, tmp_path):
     with pytest.raises(Crash):
         fit(tmp_path, crash_at(8), dropout=0.0)
@@ -132,6 +138,7 @@ def test_devices_and_accumulation_may_change(left_alone, tmp_path):
     toys.assert_same_weights(fit(tmp_path, model=model, every=3)[0], left_alone(dropout=0.0)[0], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_what_auto_precision_chose_is_kept(tmp_path, monkeypatch):
     fit(tmp_path, epochs=1)
     monkeypatch.setattr("kzoo.training.precision.cpu_features", lambda: {"amx_bf16"})
@@ -154,6 +161,7 @@ def test_the_newest_few_and_the_best_are_kept(tmp_path):
     toys.assert_same_weights(toys.weights_of(model), seen[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "config.json", "no config"])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(name, left_alone, tmp_path, caplog):
     caplog.set_level("INFO", "kzoo")
@@ -182,6 +190,7 @@ def test_checkpoints_that_cannot_be_resumed_are_refused_and_left(tmp_path):
     assert checkpoint_steps(tmp_path) == [5]
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_earlier_checkpoints_whole(left_alone, tmp_path, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -201,6 +210,7 @@ def test_nan_is_never_saved(every, step, tmp_path):
     assert checkpoint_steps(tmp_path)[-1] == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "stop"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
 def test_a_signal_saves_first(number, stop, left_alone, tmp_path, caplog):
     handler = signal.getsignal(number)
@@ -211,6 +221,7 @@ def test_a_signal_saves_first(number, stop, left_alone, tmp_path, caplog):
     toys.assert_same_weights(fit(tmp_path)[0], left_alone()[0])
 
 
+@pytest.mark.slow
 def test_a_remote_folder_is_marked_complete_and_never_renamed(left_alone, tmp_path, monkeypatch):
     folder = f"ram://{tmp_path.name}/run"
     monkeypatch.setattr(tf.io.gfile, "rename", None)
@@ -220,6 +231,7 @@ def test_a_remote_folder_is_marked_complete_and_never_renamed(left_alone, tmp_pa
     toys.assert_same_weights(fit(folder)[0], left_alone()[0])
 
 
+@pytest.mark.slow
 def test_an_unfinished_task_opens_at_its_newest_checkpoint(table_file, tokenizer, tmp_path):
     model = kzoo.tasks.Classifier(toys.backbone(layers=1), tokenizer, ["neg", "pos"])
     model.compile()

@@ -21,6 +21,7 @@ def on_one_device(optimizer):
     return parity.train(make_strategy("one"), optimizer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("replicas", "optimizer", "options"),
     [
@@ -36,6 +37,7 @@ def test_replicas_and_accumulation(replicas, optimizer, options):
     np.testing.assert_allclose(scores, on_one_device(optimizer)[1], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_two_workers(tmp_path):
     done = run_recipe("launch", "--workers=2", "--", parity.__file__, tmp_path / "weights.npz")
     assert done.returncode == 0, done.stderr
@@ -65,6 +67,7 @@ def fit_own(model):
     return model.get_weights(), history["accuracy"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["plain", "masked", "ignored", "weighted", "sum"])
 def test_a_users_keras_loss_gives_what_keras_does_on_one_device(loss):
     """The last batch has one row, so one replica gets none."""
@@ -75,6 +78,7 @@ def test_a_users_keras_loss_gives_what_keras_does_on_one_device(loss):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"gradient_accumulation_steps": 2}, {"use_ema": True, "ema_momentum": 0.5}])
 def test_the_options_of_keras_optimizers_work_on_replicas(options):
     # Not Adam: plain Keras squares an embedding's gradients before it sums those of a repeated token.
@@ -93,6 +97,7 @@ def test_masked_losses_on_several_outputs_are_refused_not_misaveraged():
         model.fit(np.ones((2, 2)), [np.ones(2), np.ones(2)], verbose=0)
 
 
+@pytest.mark.slow
 def test_loss_scaling_on_replicas():
     with make_strategy(cpu_replicas=2).scope():
         model = own_model(Trainable, "plain", precision="mixed_float16")
@@ -101,6 +106,7 @@ def test_loss_scaling_on_replicas():
     tf.nest.map_structure(functools.partial(np.testing.assert_allclose, atol=1e-2), fit_own(model)[0], expected)
 
 
+@pytest.mark.slow
 def test_the_whole_step_compiles_under_xla_with_static_shapes(corpus_file, tokenizer):
     model = kzoo.tasks.MaskedLM(toys.backbone("bert-mini", dropout=0.1, layers=1), next_sentence=True)
     model.compile("lamb", accumulate=2, recompute=True, precision="mixed_bfloat16")

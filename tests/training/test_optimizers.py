@@ -78,6 +78,7 @@ def test_ten_steps_follow_the_formula(kind):
         np.testing.assert_allclose(variable.numpy(), w, atol=2e-5, err_msg=variable.name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_sparse_gradients_of_a_plain_keras_model(kind):
     model = keras.Sequential([keras.layers.Embedding(5, 4), keras.layers.Dense(1)])

@@ -61,6 +61,7 @@ def test_the_schedule_multiplies_a_rate_that_callbacks_set():
     assert float(model.optimizer.learning_rate.numpy()) == pytest.approx(0.1)
 
 
+@pytest.mark.slow
 def test_dropout_follows_the_seed_and_the_step():
     def losses(seed):
         model = network(dropout=0.5)
@@ -72,6 +73,7 @@ def test_dropout_follows_the_seed_and_the_step():
     assert len(set(losses(1))) == 3
 
 
+@pytest.mark.slow
 def test_recomputation_gives_the_same_weights_dropout_included(monkeypatch):
     found, recomputed, recompute_grad = [], [], tf.recompute_grad
     monkeypatch.setattr(tf, "recompute_grad", lambda function: recomputed.append(1) or recompute_grad(function))
@@ -85,6 +87,7 @@ def test_recomputation_gives_the_same_weights_dropout_included(monkeypatch):
     toys.assert_same_weights(*found, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_batch_with_nothing_to_score_gives_no_nan():
     model, (inputs, targets, weights) = kzoo.tasks.MaskedLM(toys.backbone(layers=1)), toys.masked_batch()
     model.compile()
@@ -152,6 +155,7 @@ def test_a_global_policy_is_respected():
         keras.config.set_dtype_policy("float32")
 
 
+@pytest.mark.slow
 def test_mixed_precision_follows_float32(corpus_file, tokenizer):
     data, losses = kzoo.data.masked_lm(corpus_file, tokenizer, seq_len=16, batch_size=8), {}
     for precision in ("float32", "mixed_bfloat16", "mixed_float16"):
@@ -164,6 +168,7 @@ def test_mixed_precision_follows_float32(corpus_file, tokenizer):
     np.testing.assert_allclose(losses["mixed_float16"], losses["float32"], rtol=0.02)
 
 
+@pytest.mark.slow
 def test_a_backbone_and_a_number_in_a_users_own_model(tmp_path):
     ids, price = keras.Input((None,), dtype="int32"), keras.Input((1,))
     pooled = toys.backbone()({"token_ids": ids})["pooled_output"]
