@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 import tensorflow as tf
 
 from kzoo.errors import InputError
+from kzoo.io.notes import listing
 from kzoo.io.storage.writing import (
     checksum_of,
     exists,
@@ -126,8 +127,7 @@ def _is_inside(name: str) -> bool:
 def refuse_to_replace(paths: Iterable[str], what: str = "that kzoo did not write, or that have changed since,") -> None:
     """Lists the files that are in the way, if there are any."""
     if found := sorted(set(paths)):
-        more = f", and {len(found) - _MOST_SHOWN:,} more" if len(found) > _MOST_SHOWN else ""
         raise InputError(
-            f"Files {what} are in the way: {', '.join(found[:_MOST_SHOWN])}{more}. "
+            f"Files {what} are in the way: {listing(found, _MOST_SHOWN)}. "
             "kzoo never removes or replaces those. Move them, or write to another place."
         )
