@@ -16,10 +16,9 @@ from kzoo.errors import InputError
 from kzoo.layers.part import Tensor
 from kzoo.tasks.columns import encoded_texts
 from kzoo.tasks.targets import as_targets, weights_by_class
-from kzoo.training.feeding import Arguments, array_batches, prefetched
+from kzoo.training.feeding import KERAS_BATCH_SIZE, Arguments, array_batches, prefetched
 from kzoo.training.seekable import SeekableDataset, as_plain, is_endless
 
-_BATCH_SIZE = 32  # Keras's default
 _COUNTED_AT_ONCE = 512
 
 
@@ -61,8 +60,7 @@ def holds_strings(x: Any) -> bool:
 def holds_text(task: Any, x: Any) -> bool:
     if task.backbone.config.reads != "text" or not holds_strings(x) or _call_takes_strings(task, x):
         return False
-    if task.tokenizer is None:
-        raise InputError("This model has no tokenizer, so it cannot take text.")
+    task._require_tokenizer()
     return True
 
 
@@ -141,7 +139,7 @@ def for_predict(task: Any, x: Any, batch_size: int | None) -> tf.data.Dataset:
             report_cut(cut, texts.size, task.seq_len, 1)
         elif cut:
             task._report_cut(cut, texts.size)
-        data = tf.data.Dataset.from_tensor_slices(texts.columns).batch(batch_size or _BATCH_SIZE)
+        data = tf.data.Dataset.from_tensor_slices(texts.columns).batch(batch_size or KERAS_BATCH_SIZE)
     return prefetched(data.map(no_autograph(lambda *columns: inputs_to_predict(task, columns))))
 
 
@@ -242,7 +240,7 @@ def _as_batches(task: Any, data: tf.data.Dataset, batch_size: int | None) -> tf.
     )
     is_one_sentence = task._takes_words and text.shape.rank == 1 and is_a_row
     if not text.shape.rank or is_one_pair or is_one_sentence:
-        data = data.ragged_batch(batch_size or _BATCH_SIZE)
+        data = data.ragged_batch(batch_size or KERAS_BATCH_SIZE)
     return data.map(no_autograph(as_columns))
 
 
@@ -270,7 +268,7 @@ def _batches(
         return tokenized(tf.data.Dataset.random((seed or 0) + 1, rerandomize_each_iteration=seed is not None), data)
     if cut := _count_cut(task, data, lambda part: prepared(tf.constant(0, tf.int64), part)[0]):
         task._report_cut(cut, data.size)
-    indices = array_batches(tf.range(data.size), batch_size or _BATCH_SIZE, shuffle, seed or 0)
+    indices = array_batches(tf.range(data.size), batch_size or KERAS_BATCH_SIZE, shuffle, seed or 0)
     steps = indices.steps_per_epoch
 
     @functools.lru_cache(1)

@@ -151,6 +151,9 @@ class Task(Trainable):
 
     @property
     def _text_tokenizer(self) -> Tokenizer:
+        return self._require_tokenizer()
+
+    def _require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise InputError("This model has no tokenizer, so it cannot take text.")
         return self.tokenizer
@@ -498,8 +501,8 @@ class Task(Trainable):
         return [[text[kept] for text in column] for column in columns], longer
 
     def _traced(self, key: Hashable, function: Callable, specs: list[Any], precision: str) -> Callable:
-        if self.tokenizer is None and self.backbone.config.vocab_size:
-            raise InputError("This model has no tokenizer, so it cannot take text.")
+        if self.backbone.config.vocab_size:
+            self._require_tokenizer()
         functions, policy = self._answerers.functions, choose_precision(precision)[0]
         key = key, json.dumps(self.settings() | {"decoding": None})  # the user may have changed one since
         mode = Mode(precision=policy, skips_padding=True, seq_len=current_mode().seq_len)

@@ -16,6 +16,7 @@ from kzoo.training.run import Run
 from kzoo.training.seekable import SeekableDataset, as_plain, is_endless
 
 Arguments = dict[str, Any]  # those of `keras.Model.fit`
+KERAS_BATCH_SIZE = 32  # what Keras takes if none is given
 
 
 def as_dataset(arguments: Arguments, seed: int) -> Arguments:
@@ -33,9 +34,8 @@ def as_dataset(arguments: Arguments, seed: int) -> Arguments:
         rows = int(rows * (1 - arguments["validation_split"]))
         changes["validation_data"] = keras.tree.map_structure(lambda leaf: leaf[rows:], batch)
     tensors = keras.tree.lists_to_tuples(keras.tree.map_structure(lambda leaf: _as_tensor(leaf[:rows]), batch))
-    return (
-        arguments | changes | {"x": array_batches(tensors, arguments["batch_size"] or 32, arguments["shuffle"], seed)}
-    )
+    batches = array_batches(tensors, arguments["batch_size"] or KERAS_BATCH_SIZE, arguments["shuffle"], seed)
+    return arguments | changes | {"x": batches}
 
 
 def array_batches(tensors: Any, batch_size: int, shuffle: bool, seed: int) -> SeekableDataset:
@@ -129,7 +129,8 @@ def steps_per_epoch(arguments: Arguments, must_know: bool) -> int | None:
     first = keras.tree.flatten(data)[0]
     if not hasattr(first, "shape"):
         return None
-    return -(-int(first.shape[0] * (1 - (arguments["validation_split"] or 0))) // (arguments["batch_size"] or 32))
+    rows = int(first.shape[0] * (1 - (arguments["validation_split"] or 0)))
+    return -(-rows // (arguments["batch_size"] or KERAS_BATCH_SIZE))
 
 
 def seek(arguments: Arguments, run: Run, resumable: bool) -> Arguments:
