@@ -26,7 +26,7 @@ JSON = flags.DEFINE_boolean("json", False, "Print one JSON object, keyed by case
 PEERS = flags.DEFINE_string("peers", str(turns.ROOT / ".venv-peers/bin/python"), "The Python that has the peers.")
 SIDES = flags.DEFINE_list("sides", None, "Run only these peers.")
 KEEP = flags.DEFINE_string("keep", None, "A folder that keeps the converted models, for later runs of the same code.")
-PEER_RATE = flags.DEFINE_float(
+PEER_LEARNING_RATE = flags.DEFINE_float(
     "peer_rate", time_to_loss.PEER_LEARNING_RATE, "The peer's learning rate, in time_to_loss."
 )
 PEER_MINUTES = flags.DEFINE_float("peer_minutes", 30, "When the peer is stopped, in time_to_loss.")
@@ -34,7 +34,7 @@ PEER_MINUTES = flags.DEFINE_float("peer_minutes", 30, "When the peer is stopped,
 
 def measure(name: str) -> dict[str, Any]:
     if name == "time_to_loss":
-        return time_to_loss.measure(PEERS.value, PEER_RATE.value, PEER_MINUTES.value) | {"cpu": machine.cpu()}
+        return time_to_loss.measure(PEERS.value, PEER_LEARNING_RATE.value, PEER_MINUTES.value) | {"cpu": machine.cpu()}
     if name.endswith("bfloat16") and not machine.has_bfloat16():
         return {"skipped": "this CPU has no native bfloat16", "cpu": machine.cpu()}
     gflops = machine.matmul_gflops()

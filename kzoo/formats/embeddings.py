@@ -62,7 +62,7 @@ def start_embeddings(model: Task, source: str | os.PathLike, options: ReadOption
     return len(found)
 
 
-def width_of(source: str, options: ReadOptions) -> int:
+def vector_size_of(source: str, options: ReadOptions) -> int:
     if not _is_model(source):
         return len(next(read_vectors(source, options))[1])
     config = open_model(source).config

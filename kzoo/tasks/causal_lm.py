@@ -26,6 +26,7 @@ from kzoo.layers.part import Tensor
 from kzoo.mode import Mode, current_mode
 from kzoo.models import Decoder
 from kzoo.placement import has_remote_hosts
+from kzoo.tasks import inference
 from kzoo.tasks.chat_cache import ChatCache, as_ragged, cache_specs, sample_of
 from kzoo.tasks.explaining import Explained, best_tokens
 from kzoo.tasks.generator import Generator, Prompts
@@ -272,7 +273,7 @@ class CausalLM(Generator):
         is_plain = backbone._has_plain_blocks and is_built_in(type(backbone)) and self._inherits("search")
         if not is_plain or has_remote_hosts():
             return prompts
-        weights = self._traced("weights", lambda: sample_of(self.weights), [], "float32")().numpy().tobytes()
+        weights = inference.traced(self, "weights", lambda: sample_of(self.weights), [], "float32")().numpy().tobytes()
         return dataclasses.replace(
             prompts,
             key="chat with a cache",

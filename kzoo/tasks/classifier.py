@@ -25,8 +25,8 @@ from kzoo.layers.dropout import Dropout
 from kzoo.layers.part import Tensor
 from kzoo.models import Encoder
 from kzoo.models.backbone import as_inputs
-from kzoo.tasks import metrics, tuning
-from kzoo.tasks.columns import columns_for, spec_for
+from kzoo.tasks import inference, metrics, tuning
+from kzoo.tasks.columns import columns_for
 from kzoo.tasks.decisions import Decisions
 from kzoo.tasks.encoder_task import EncoderTask
 from kzoo.tasks.explaining import Explained, log_odds
@@ -38,6 +38,7 @@ from kzoo.tasks.targets import (
     checked_labels,
     input_errors,
     multi_hot,
+    renumbered,
     require_class_numbers,
     warn_of_numbers_as_names,
     weights_of_positives,
@@ -209,7 +210,7 @@ class Classifier(EncoderTask):
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """`Task.fit`. It drops tuned thresholds and the temperature, which would not suit the new weights."""
         if self._positive_weights == "balanced":
-            metadata = self._check(x := self._renumbered(x))
+            metadata = self._check(x := renumbered(x, self.labels))
             targets = metadata.targets if metadata else None if y is None else self._encoded(y)
             if targets is None:
                 raise InputError('positive_weights="balanced" cannot count the labels of this data set. Give numbers.')
@@ -415,17 +416,15 @@ class Classifier(EncoderTask):
 
         Nothing is kept, since the probabilities of all examples may not fit in memory.
         """
-        config = self.backbone.config
-        columns, _ = columns_for(config, texts, pairs)
-        function = self.answer if config.reads == "text" else self.answer_arrays
-        traced = self._traced(len(columns), function, [spec_for(config)] * len(columns), precision)
+        columns, _ = columns_for(self.backbone.config, texts, pairs)
+        traced = inference.traced_answer(self, columns, precision)
 
         def answer(*batch: Tensor) -> dict[str, Tensor]:
             answers = traced(*batch[:-1])
             consume(batch[-1].numpy(), answers)
             return {"is_cut": answers["is_cut"]}
 
-        self._in_batches(answer, columns, batch_size, np.arange(len(columns[0])))
+        inference.in_batches(self, answer, columns, batch_size, np.arange(len(columns[0])))
 
     # Inference
 

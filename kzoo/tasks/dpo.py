@@ -15,6 +15,7 @@ from kzoo.errors import InputError
 from kzoo.io import ConversationRow
 from kzoo.layers.part import Tensor
 from kzoo.models import Decoder
+from kzoo.tasks import inference
 from kzoo.tasks.causal_lm import CausalLM
 from kzoo.tasks.registry import register
 from kzoo.tokenizers import Tokenizer
@@ -177,7 +178,8 @@ class DPO(CausalLM):
             return tf.reduce_sum(token_log_probs(targets, hidden, OutputLayer(self._output_layer)), axis=-1)
 
         specs = [tf.TensorSpec([None, 2, None], dtype) for dtype in (tf.int32, tf.bool, tf.int32)]
-        traced, pairs = self._traced("replies", summed, specs, precision), np.arange(len(padded.lengths)).reshape(-1, 2)
+        traced = inference.traced(self, "replies", summed, specs, precision)
+        pairs = np.arange(len(padded.lengths)).reshape(-1, 2)
         order, found = np.argsort(padded.lengths[pairs].max(axis=1), kind="stable"), np.zeros(pairs.shape, np.float32)
         for rows in np.split(order, range(_SCORED_AT_ONCE, len(order), _SCORED_AT_ONCE)):
             inputs, targets = padded(pairs[rows])

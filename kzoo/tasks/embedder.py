@@ -34,14 +34,15 @@ from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import are_tokens
 from kzoo.models import Encoder
 from kzoo.models.backbone import as_inputs
-from kzoo.tasks import ranking
-from kzoo.tasks.columns import columns_for, spec_for
+from kzoo.tasks import inference, ranking
+from kzoo.tasks.columns import columns_for
 from kzoo.tasks.contrastive import contrastive_terms
 from kzoo.tasks.encoder_task import EncoderTask
 from kzoo.tasks.explaining import Explained
 from kzoo.tasks.packing import is_packed
 from kzoo.tasks.pair_inputs import Pairs, as_pairs
 from kzoo.tasks.registry import register
+from kzoo.tasks.strings import training_count
 from kzoo.tasks.task import computed_default, require_finite, with_reference
 from kzoo.tokenizers import Tokenizer
 from kzoo.training.feeding import bound_arguments
@@ -273,8 +274,7 @@ class Embedder(EncoderTask):
         if arguments["class_weight"]:
             raise InputError("Pairs have no classes, so class_weight does not apply. Give sample_weight.")
         if valid is None and (split := arguments["validation_split"]):
-            if not 0 < (kept := int(len(pairs) * (1 - split))) < len(pairs):
-                raise InputError(f"validation_split={split} of {len(pairs)} examples leaves none on one side.")
+            kept = training_count(len(pairs), split)
             valid = pairs.take(range(kept, len(pairs))), None, None if weights is None else weights[kept:]
             pairs, weights = pairs.take(range(kept)), None if weights is None else weights[:kept]
         if valid is not None and not isinstance(valid, tf.data.Dataset):
@@ -411,9 +411,7 @@ class Embedder(EncoderTask):
         if not isinstance(data, RetrievalSet):
             data = as_pairs(data, None) or self.read_data(data)
         encode = functools.partial(self._unit_vectors, batch_size=batch_size, precision=precision)
-        if isinstance(data, Examples):
-            return ranking.correlations(encode, data)
-        return ranking.search_scores(encode, RetrievalSet.from_pairs(data) if isinstance(data, TextPairs) else data)
+        return ranking.scores(encode, data)
 
     def _unit_vectors(self, texts: Any, role: str | None, **options: Any) -> np.ndarray:
         """For scoring and searching. A subclass may have its own `infer`, and an `encode` with other arguments."""
@@ -511,13 +509,11 @@ class Embedder(EncoderTask):
         return self._results(*self._answers(texts, pairs, role, batch_size, precision))
 
     def _answers(self, texts: Any, pairs: Any, role: str | None, batch_size: int, precision: str) -> tuple[list, dict]:
-        config, prefix = self.backbone.config, self._prefix_for(role) if role else self.source_prefix
-        columns, errors = columns_for(config, texts, pairs)
-        function: Any = self.answer if config.reads == "text" else self.answer_arrays
-        if role and prefix != self.source_prefix:
-            function = functools.partial(self.answer_as, role)
-        answer = self._traced((len(columns), prefix), function, [spec_for(config)] * len(columns), precision)
-        return self._in_batches(answer, columns, batch_size), errors
+        columns, errors = columns_for(self.backbone.config, texts, pairs)
+        prefix = self._prefix_for(role) if role else self.source_prefix
+        function = functools.partial(self.answer_as, role) if role and prefix != self.source_prefix else None
+        answer = inference.traced_answer(self, columns, precision, function, prefix)
+        return inference.in_batches(self, answer, columns, batch_size), errors
 
     def _report_cut(self, cut: int, rows: int) -> None:
         report_cut_texts(cut, rows, self.seq_len)

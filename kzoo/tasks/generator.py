@@ -20,6 +20,7 @@ from kzoo.layers.part import Tensor
 from kzoo.layers.tokens import pick
 from kzoo.mode import current_mode
 from kzoo.models.generative import Generative
+from kzoo.tasks import inference
 from kzoo.tasks.columns import columns_for, is_single, spec_for
 from kzoo.tasks.token_task import TokenTask
 from kzoo.tokenizers import Tokenizer
@@ -230,7 +231,7 @@ class Generator(TokenTask):
         dtypes = [tf.int64, *(values.dtype for values in by_row.values())]
         specs = [prompts.specs[0], *(tf.TensorSpec([None], dtype) for dtype in dtypes), *prompts.specs[1:]]
         key = *sorted(structure.items()), *by_row, hook, compiles, prompts.key
-        traced = prompts.around(self._traced(key, answer, specs, precision))
+        traced = prompts.around(inference.traced(self, key, answer, specs, precision))
         silent = {*self._text_tokenizer.special_ids, *structure.get("end_ids", ())} if on_text or stop else set()
         streams = [
             _TextStream(self.tokenizer, prompts.continuing, on_text, stop, silent)
@@ -239,8 +240,8 @@ class Generator(TokenTask):
         ]
         with _TextStream.opened(streams):
             keys = np.array([id(stream) for stream in streams] or [0] * count, np.int64)
-            answers = self._in_batches(
-                traced, [prompts.rows], batch_size, keys, *by_row.values(), to_tensor=prompts.to_tensor
+            answers = inference.in_batches(
+                self, traced, [prompts.rows], batch_size, keys, *by_row.values(), to_tensor=prompts.to_tensor
             )
         results = [cut_at_stop(result, stop) for result in self._results(answers, errors)]
         if on_text and not errors:

@@ -1,18 +1,37 @@
 """Ranks passages for queries by their vectors, to score an embedder or to find hard negatives."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from kzoo.io import Examples, RetrievalSet, TextPairs
-from kzoo.training.retrieval_scores import DEPTH, highest, retrieval_scores, similarities
+from kzoo.training.retrieval_scores import DEPTH, highest, retrieval_scores, similarities, unit_vectors
 from kzoo.training.scores import regression_scores
 
 Encode = Callable[[Any, str], np.ndarray]  # (texts, role) -> vectors of length 1
 
 
-def correlations(encode: Encode, data: Examples) -> dict[str, Any]:
+def scores(encode: Encode, data: Examples | TextPairs | RetrievalSet) -> dict[str, Any]:
+    if isinstance(data, Examples):
+        return _correlations(encode, data)
+    return _search_scores(encode, RetrievalSet.from_pairs(data) if isinstance(data, TextPairs) else data)
+
+
+def scores_by_size(encode: Encode, data: Any, sizes: Iterable[int]) -> dict[int, dict[str, Any]]:
+    """The scores of the vectors when they are cut to each size. The texts are embedded only once."""
+    by_role: dict[str, np.ndarray] = {}
+
+    def cut(size: int, texts: Any, role: str) -> np.ndarray:
+        if role not in by_role:
+            by_role[role] = encode(texts, role)
+        return unit_vectors(by_role[role][:, :size])
+
+    return {size: scores(functools.partial(cut, size), data) for size in sizes}
+
+
+def _correlations(encode: Encode, data: Examples) -> dict[str, Any]:
     """How well the cosine of two texts follows their given similarity."""
     cosines = (encode(data.texts, "query") * encode(data.pairs, "passage")).sum(axis=1, dtype=float)
     found = regression_scores(np.array(data.targets), cosines)
@@ -20,7 +39,7 @@ def correlations(encode: Encode, data: Examples) -> dict[str, Any]:
     return {"loss": 1 - found["pearson"] ** 2, **scores, "rows": len(data)}
 
 
-def search_scores(encode: Encode, data: RetrievalSet) -> dict[str, Any]:
+def _search_scores(encode: Encode, data: RetrievalSet) -> dict[str, Any]:
     cosines = similarities(encode(data.queries, "query"), encode(data.passages, "passage"))
     rankings = [
         [passage for passage in highest(own, DEPTH + 1).tolist() if passage != data.excluded.get(query)]

@@ -14,6 +14,7 @@ from kzoo.io import Questions, ReadOptions, Source, read_questions
 from kzoo.io.options import DEFAULT_OPTIONS
 from kzoo.layers.part import Tensor
 from kzoo.models import Encoder
+from kzoo.tasks import inference
 from kzoo.tasks.columns import encoded_texts
 from kzoo.tasks.explaining import Explained, log_odds
 from kzoo.tasks.pointing import Pointing, by_row
@@ -235,11 +236,9 @@ class SpanAnswerer(Pointing):
             return self._best(as_valid_utf8(context), windows, logits) | {"loss": losses}
 
         specs = [*[tf.TensorSpec([None], tf.string)] * 2, tf.TensorSpec([None, 2], tf.int32)]
-        columns, traced = (
-            encoded_texts(questions.texts, questions.pairs),
-            self._traced("scored", scored, specs, precision),
-        )
-        rows = self._in_batches(traced, columns, batch_size, answer_spans(questions))
+        columns = encoded_texts(questions.texts, questions.pairs)
+        traced = inference.traced(self, "scored", scored, specs, precision)
+        rows = inference.in_batches(self, traced, columns, batch_size, answer_spans(questions))
         return [row["answer"].decode() for row in rows], np.array([row["loss"] for row in rows])
 
     def result(self, answer: dict[str, Any]) -> dict[str, Any]:

@@ -84,6 +84,13 @@ def _example_like(x: Any) -> Any:
     return tf.nest.map_structure(lambda spec: tf.zeros([1, *(size or 1 for size in spec.shape[1:])], spec.dtype), specs)
 
 
+def training_count(examples: int, validation_split: float) -> int:
+    """How many examples are trained on. As in Keras, the last ones are held out."""
+    if not 0 < (count := int(examples * (1 - validation_split))) < examples:
+        raise InputError(f"validation_split={validation_split} of {examples} examples leaves none on one side.")
+    return count
+
+
 def for_fit(task: Any, arguments: Arguments) -> Arguments:
     """Keras's arguments, with batches of token ids wherever they had strings."""
     x, valid, size = arguments["x"], arguments["validation_data"], arguments["batch_size"]
@@ -92,9 +99,7 @@ def for_fit(task: Any, arguments: Arguments) -> Arguments:
         weights = weights_by_class(arguments["class_weight"], task.labels) if arguments["class_weight"] else None
         data = _opened(task, x, arguments["y"], arguments["sample_weight"], size, in_memory=bool(split))
         if split:
-            kept = int(data.size * (1 - split))
-            if not 0 < kept < data.size:
-                raise InputError(f"validation_split={split} of {data.size} examples leaves none on one side.")
+            kept = training_count(data.size, split)
             data, valid = data.take(tf.range(kept)), data.take(tf.range(kept, data.size))
         texts = data if isinstance(data, Texts) else data.element_spec
         task._learn_from_strings(len(texts.columns) > 1, data.targets if isinstance(data, Texts) else None)

@@ -15,7 +15,7 @@ from kzoo.io.options import DEFAULT_OPTIONS
 from kzoo.io.text.tags import OUTSIDE, meanings
 from kzoo.layers.part import Tensor
 from kzoo.models import Encoder
-from kzoo.tasks import metrics
+from kzoo.tasks import inference, metrics
 from kzoo.tasks.columns import encoded_texts
 from kzoo.tasks.explaining import Explained, log_odds
 from kzoo.tasks.pointing import Pointing, by_row
@@ -235,8 +235,9 @@ class Tagger(Pointing):
             found = {"ends": ends, "probabilities": probabilities}
             return {name: by_row(x, rows, tf.size(text)) for name, x in found.items()} | {"is_cut": is_cut}
 
-        traced = self._traced("tokens", tokens, [tf.TensorSpec([None], tf.string)], precision)
-        answers = self._in_batches(traced, encoded_texts([" ".join(words) for words in sentences], None), batch_size)
+        traced = inference.traced(self, "tokens", tokens, [tf.TensorSpec([None], tf.string)], precision)
+        columns = encoded_texts([" ".join(words) for words in sentences], None)
+        answers = inference.in_batches(self, traced, columns, batch_size)
         outside = np.array(self.labels) == OUTSIDE if OUTSIDE in self.labels else np.ones(len(self.labels))
         found = []
         for words, answer in zip(sentences, answers, strict=True):

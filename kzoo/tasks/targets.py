@@ -10,14 +10,36 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kzoo.data.batching import no_autograph
+from kzoo.data.dataset import Dataset
 from kzoo.errors import InputError
 from kzoo.io.notes import listing
+from kzoo.io.tables.examples import in_label_order
 from kzoo.layers.part import Tensor
 from kzoo.tasks.decisions import with_own_names
 
 log = logging.getLogger("kzoo")
 
 _MARK = "kzoo refuses: "
+
+
+def renumbered(data: Any, labels: Sequence[str] | None) -> Any:
+    """The data, with its classes in the order of a model's `labels` if only this differs.
+
+    kzoo.data orders labels by value if they are all numbers. Models from release 0.1 have them in text order.
+    """
+    theirs = list(data.metadata.labels or ()) if isinstance(data, Dataset) and not data.has_other_targets else []
+    ours = list(labels or ()) if theirs else []
+    if ours == theirs or ours != sorted(theirs) or theirs != in_label_order(theirs):
+        return data
+    numbers, columns = [ours.index(x) for x in theirs], [theirs.index(x) for x in ours]
+
+    def renumber(inputs: Any, targets: Tensor, *weights: Tensor) -> tuple[Any, ...]:
+        if targets.dtype.is_floating:
+            return inputs, tf.gather(targets, columns, axis=-1), *weights
+        return inputs, tf.where(targets < 0, targets, tf.gather(numbers, tf.maximum(targets, 0))), *weights
+
+    return data.map(no_autograph(renumber)).with_metadata(labels=tuple(ours), targets=None)
 
 
 def as_targets(targets: Any, ragged: bool = False) -> Tensor:

@@ -1,13 +1,11 @@
 """The base class of tasks: the contract that recipes, exports and analyses rely on, with its defaults."""
 
 import dataclasses
-import functools
 import inspect
 import json
 import logging
 import os
-import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 import keras
@@ -15,37 +13,34 @@ import numpy as np
 import tensorflow as tf
 
 from kzoo.choices import OPTIMIZER_CHOICES
-from kzoo.data.batching import no_autograph
 from kzoo.data.classification import report_cut
 from kzoo.data.dataset import Dataset, Metadata
 from kzoo.data.windows import classifier_inputs, is_cut, max_bytes
-from kzoo.errors import InputError, require_positive, require_seq_len
+from kzoo.errors import InputError, require_seq_len
 from kzoo.io import ReadOptions, Source, read_examples
 from kzoo.io.notes import listing
 from kzoo.io.options import DEFAULT_OPTIONS
 from kzoo.io.sources import split_sources
 from kzoo.io.storage.arrays import require_finite_store
-from kzoo.io.tables.examples import in_label_order
 from kzoo.layers.part import Tensor
 from kzoo.layers.summary import print_summary
 from kzoo.mode import Mode, current_mode, follow_mode
 from kzoo.models import Backbone, preset_names
 from kzoo.models.lora import adapters_of
-from kzoo.placement import has_remote_hosts, on_client
-from kzoo.tasks import quantization, strings
-from kzoo.tasks.columns import array_inputs, as_batch, columns_for, spec_for
+from kzoo.tasks import inference, quantization, strings
+from kzoo.tasks.columns import array_inputs, columns_for
 from kzoo.tasks.default_batch import with_default_batch
 from kzoo.tasks.explaining import Explained
 from kzoo.tasks.keras_export import LastInputs, free_specs, write_saved_model
 from kzoo.tasks.packing import packed_where_faster
 from kzoo.tasks.registry import is_built_in, setting_names
-from kzoo.tasks.targets import class_numbers, input_errors, without_ignored
+from kzoo.tasks.targets import class_numbers, input_errors, renumbered, without_ignored
 from kzoo.tokenizers import Tokenizer
 from kzoo.training import Trainable
 from kzoo.training.feeding import bound_arguments, set_attributes
 from kzoo.training.keras_losses import compiled_loss_term, taking_logits, warn_of_probabilities
 from kzoo.training.optimizers import make_optimizer
-from kzoo.training.precision import choose_precision, is_pinned
+from kzoo.training.precision import is_pinned
 from kzoo.training.step import Batch, Step
 from kzoo.training.terms import Terms, broadcast_weights, with_added_losses
 from kzoo.training.weights import named_layers, named_weights
@@ -135,7 +130,7 @@ class Task(Trainable):
         super().__init__(**kwargs)
         self.backbone, self.tokenizer = backbone, tokenizer
         self.seq_len = seq_len or min(DEFAULT_SEQ_LEN, config.max_length)
-        self._answerers, self._last_inputs = _Answerers(), LastInputs()
+        self._traces, self._last_inputs = inference.Traces(), LastInputs()
 
     def build(self, input_shape: Any = None) -> None:
         for layer in self.layers:
@@ -379,7 +374,8 @@ class Task(Trainable):
         quantization.prepare_to_train(self)
         arguments = bound_arguments(keras.Model.fit, x, y, *args, **kwargs)
         with input_errors():
-            arguments |= {name: self._renumbered(_described(arguments[name])) for name in ("x", "validation_data")}
+            for name in ("x", "validation_data"):
+                arguments[name] = renumbered(_described(arguments[name]), self.labels)
             self._check(arguments["validation_data"])
             metadata = self._check(arguments["x"])
             self._require_compiled()
@@ -412,7 +408,7 @@ class Task(Trainable):
             model.compile()
             model.evaluate(["A good film.", "A bad plot."], ["pos", "neg"], return_dict=True)
         """
-        self._check(x := self._renumbered(_described(x)))
+        self._check(x := renumbered(_described(x), self.labels))
         arguments = bound_arguments(keras.Model.evaluate, x, *args, **kwargs)
         with input_errors():
             if strings.holds_text(self, x):
@@ -499,21 +495,6 @@ class Task(Trainable):
             raise InputError(f"The batches hold {metadata.reads}, and the model reads {self.backbone.config.reads}.")
         self._require_suitable(metadata)
         return metadata
-
-    def _renumbered(self, data: Any) -> Any:
-        """kzoo.data orders labels by value if they are all numbers. Models from release 0.1 have them in text order."""
-        theirs = list(data.metadata.labels or ()) if isinstance(data, Dataset) and not data.has_other_targets else []
-        ours = (self.labels or []) if theirs else []
-        if ours == theirs or ours != sorted(theirs) or theirs != in_label_order(theirs):
-            return data
-        numbers, columns = [ours.index(x) for x in theirs], [theirs.index(x) for x in ours]
-
-        def renumbered(inputs: Any, targets: Tensor, *weights: Tensor) -> tuple[Any, ...]:
-            if targets.dtype.is_floating:
-                return inputs, tf.gather(targets, columns, axis=-1), *weights
-            return inputs, tf.where(targets < 0, targets, tf.gather(numbers, tf.maximum(targets, 0))), *weights
-
-        return data.map(no_autograph(renumbered)).with_metadata(labels=tuple(ours), targets=None)
 
     def _is_kind(self, kind: str) -> bool:
         return any(vars(cls).get("kind") == kind for cls in type(self).__mro__)
@@ -642,11 +623,9 @@ class Task(Trainable):
             for result in model.infer(["A good film.", "A bad plot."]):
                 print(result["label"], result["score"])
         """
-        config = self.backbone.config
-        columns, errors = columns_for(config, texts, pairs)
-        function = self.answer if config.reads == "text" else self.answer_arrays
-        answer = self._traced(len(columns), function, [spec_for(config)] * len(columns), precision)
-        return self._results(self._in_batches(answer, columns, batch_size), errors)
+        columns, errors = columns_for(self.backbone.config, texts, pairs)
+        answer = inference.traced_answer(self, columns, precision)
+        return self._results(inference.in_batches(self, answer, columns, batch_size), errors)
 
     def quantize(self, mode: str | None = "int8", config: Any = None) -> None:
         """Quantizes the large matrices to int8, in place. The model then infers, saves and exports in int8.
@@ -664,18 +643,18 @@ class Task(Trainable):
         """
         if (mode := config.mode if config else mode) != "int8":
             raise InputError(f"A task is quantized to 'int8', not to {mode!r}.")
-        with self._answerers.lock:
+        with self._traces.lock:
             quantization.quantize(self)
             self._forget_traces()
 
     def _forget_traces(self) -> None:
-        self._answerers.functions.clear()
+        self._traces.functions.clear()
         self.test_function = self.predict_function = None
 
     def _forget_stale_traces(self) -> None:
         """A backbone gains or loses its adapters without its tasks' knowing."""
-        if self._answerers.lora_changes != self.backbone.lora_changes:
-            self._answerers.lora_changes = self.backbone.lora_changes
+        if self._traces.lora_changes != self.backbone.lora_changes:
+            self._traces.lora_changes = self.backbone.lora_changes
             self._forget_traces()
 
     def make_test_function(self, force: bool = False) -> None:
@@ -686,83 +665,11 @@ class Task(Trainable):
         self._forget_stale_traces()
         return super().make_predict_function(force)
 
-    @property
-    def _infers_in_xla(self) -> bool:
-        """Only XLA multiplies int8 quickly."""
-        is_quantized = bool(quantization.int8_layers(self.backbone))
-        return is_quantized and all(layer.supports_jit for layer in named_layers(self.backbone).values())
-
     def _results(self, answers: list[dict[str, Any]], errors: dict[int, str]) -> list[dict[str, Any]]:
         return [{"error": errors[at]} if at in errors else self.result(x) for at, x in enumerate(answers)]
 
     def _report_cut(self, cut: int, rows: int) -> None:
         report_cut(cut, rows, self.seq_len, self.windows)
-
-    @on_client()
-    def _in_batches(
-        self,
-        answer: Callable[..., dict[str, Tensor]],
-        columns: list[list[Any]],
-        batch_size: int,
-        *extras: np.ndarray,
-        to_tensor: Callable[[list[Any]], Tensor] | None = None,
-    ) -> list[dict[str, Any]]:
-        """Each example's answer, in order, though texts of like length share a batch. `extras` go by example too."""
-        require_positive(batch_size=batch_size)
-        columns, were_longer = self._within_max_bytes(columns)
-        to_tensor = to_tensor or functools.partial(as_batch, self.backbone.config)
-        order = np.argsort([sum(map(len, row)) for row in zip(*columns, strict=True)], kind="stable")
-        results: list[Any] = [None] * len(order)
-        for start in range(0, len(order), batch_size):
-            rows = order[start : start + batch_size]
-            batches = [to_tensor([column[row] for row in rows]) for column in columns]
-            answers = answer(*batches, *(tf.constant(extra[rows]) for extra in extras))
-            arrays = {name: value.numpy() for name, value in answers.items()}
-            for index, row in enumerate(rows):
-                results[row] = {name: array[index] for name, array in arrays.items()}
-        # Validation asks about the same texts again and again.
-        counts = sum(bool(x["is_cut"]) or at in were_longer for at, x in enumerate(results)), len(results)
-        if counts[0] and (counts != self._answerers.reported or counts[1] == 1):
-            self._report_cut(*counts)
-            self._answerers.reported = counts
-        return results
-
-    def _within_max_bytes(self, columns: list[list[Any]]) -> tuple[list[list[Any]], set[int]]:
-        """The texts as an export would cut them, and the examples that were longer."""
-        if self.backbone.config.reads != "text":
-            return columns, set()
-        limit = self.max_bytes
-        kept = slice(-limit, None) if self.keeps_end else slice(limit)
-        longer = {at for column in columns for at, text in enumerate(column) if len(text) > limit}
-        return [[text[kept] for text in column] for column in columns], longer
-
-    @on_client()
-    def _traced(self, key: Hashable, function: Callable, specs: list[Any], precision: str) -> Callable:
-        """Where there are remote hosts, the function runs on the client, with a copy of the weights as they are now."""
-        if not has_remote_hosts():
-            return self._traced_once(key, function, specs, precision)
-
-        def with_values(values: list[Tensor], *inputs: Any) -> Any:
-            with keras.StatelessScope(zip(self.variables, values, strict=True)):
-                return function(*inputs)
-
-        values = [tf.constant(variable.numpy()) for variable in self.variables]
-        specs = [[tf.TensorSpec(x.shape, x.dtype) for x in values], *specs]
-        return functools.partial(self._traced_once((key, len(values), "copied"), with_values, specs, precision), values)
-
-    def _traced_once(self, key: Hashable, function: Callable, specs: list[Any], precision: str) -> Callable:
-        if self.backbone.config.vocab_size:
-            self._require_tokenizer()
-        functions, policy = self._answerers.functions, choose_precision(precision)[0]
-        key = key, json.dumps(self.settings() | {"decoding": None})  # the user may have changed one since
-        with self._answerers.lock:
-            self._forget_stale_traces()
-            if (key, policy) not in functions:
-                lengths: dict[str, Any] = {"seq_len": current_mode().seq_len, "max_length": self.seq_len}
-                in_xla = self._infers_in_xla
-                with Mode(precision=policy, skips_padding=not in_xla, compiled=in_xla, **lengths).applied():
-                    functions[key, policy] = tf.function(function, autograph=False).get_concrete_function(*specs)
-        return functions[key, policy]
 
     # Saving
 
@@ -855,16 +762,6 @@ class Task(Trainable):
             write_saved_model(self, filepath, specs, verbose is not False)
         else:
             super().export(filepath, format, verbose, input_signature or [tensors[0] or tensors[1]], **kwargs)
-
-
-class _Answerers:
-    """Traced functions, kept where Keras does not track and save them."""
-
-    def __init__(self) -> None:
-        self.functions: dict[tuple[Hashable, str], Callable] = {}
-        self.lock = threading.RLock()  # so that threads which start together trace once
-        self.lora_changes = 0  # the backbone's, when these were traced
-        self.reported = (0, 0)  # how many texts were last said to be cut, of how many
 
 
 def _described(data: Any) -> Any:

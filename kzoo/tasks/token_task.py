@@ -21,7 +21,7 @@ from kzoo.training.step import Batch
 from kzoo.training.terms import Terms
 from kzoo.training.vocabulary_loss import OutputLayer, vocabulary_terms
 
-_CONTINUING, _PUBLISHED = 0.2, 0.5  # factors on the learning rate of a kzoo model and of a Hugging Face one
+_KZOO_FACTOR, _HUGGING_FACE_FACTOR = 0.2, 0.5  # on the learning rate of a pretrained model
 _MOST_TOKENS = 4096  # in a batch that is scored, where each has a logit for the whole vocabulary
 
 
@@ -105,9 +105,9 @@ class TokenTask(Task):
     def default_optimizer(self, name: str | None = None) -> keras.optimizers.Optimizer:
         if self.backbone.lora_enabled:
             return super().default_optimizer(name)
-        is_published = self.backbone.config.published
-        name = name or ("adamw" if is_published else "muon")
-        factor = _PUBLISHED if is_published else _CONTINUING if self.backbone.pretrained else 1
+        from_hugging_face = self.backbone.config.published
+        name = name or ("adamw" if from_hugging_face else "muon")
+        factor = _HUGGING_FACE_FACTOR if from_hugging_face else _KZOO_FACTOR if self.backbone.pretrained else 1
         rate = self.backbone.pretraining_rate() * OPTIMIZER_CHOICES[name].pretraining_factor * factor
         return make_optimizer(name, rate, **(self._muon_settings if name == "muon" else {}))
 

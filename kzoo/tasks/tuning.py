@@ -6,7 +6,8 @@ import numpy as np
 
 from kzoo.errors import InputError
 from kzoo.layers.part import Tensor
-from kzoo.tasks.columns import array_inputs, columns_for, spec_for
+from kzoo.tasks import inference
+from kzoo.tasks.columns import array_inputs, columns_for
 from kzoo.tasks.task import require_finite
 
 if TYPE_CHECKING:
@@ -59,8 +60,8 @@ def _targets_and_logits(
             inputs, were_cut = array_inputs(config, batch[0], model.seq_len)
         return {"logits": model(inputs), "is_cut": were_cut}
 
-    traced = model._traced(("logits", len(columns)), logits_of, [spec_for(config)] * len(columns), "float32")
-    logits = np.array([answer["logits"] for answer in model._in_batches(traced, columns, batch_size)])
+    traced = inference.traced_answer(model, columns, "float32", logits_of, "logits")
+    logits = np.array([answer["logits"] for answer in inference.in_batches(model, traced, columns, batch_size)])
     require_finite(logits)
     scored = [at for at, target in enumerate(targets) if at not in errors and np.min(target) >= 0]
     if not scored:

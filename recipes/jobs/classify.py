@@ -15,14 +15,14 @@ from kzoo.training.cluster import is_chief
 from kzoo.training.scores import LOWER_IS_BETTER, MAX_RANKED, rank
 from recipes.cli.flags import with_values
 from recipes.jobs.classifier_report import report, warn_of_one_label
-from recipes.jobs.decisions import check_tuning, numbers_by_label, tune, warn_of_earlier_decisions
+from recipes.jobs.decisions import check_tuning, tune, warn_of_earlier_decisions
 from recipes.jobs.heads import Head, head_class
 from recipes.jobs.images import own_sizes, preset_for_images, size_of
 from recipes.jobs.labelled import Labelled, columns_of, keep_label_order, read_labelled
 from recipes.options.training import ClassifyOptions
 from recipes.runs import batches, devices, files, folder, training
 from recipes.runs.budget import Budget
-from recipes.runs.checks import check_sizes, require
+from recipes.runs.checks import check_sizes, numbers_by_label, require
 from recipes.runs.folder import digest
 from recipes.runs.origin import Origin, encoders, origin_of
 from recipes.runs.validation import Validation

@@ -9,23 +9,9 @@ from kzoo.tasks import Classifier
 from kzoo.tasks.decisions import Decisions
 from recipes.options.inference import DecisionOptions
 from recipes.options.training import TuningOptions
-from recipes.runs.checks import at_most_one
+from recipes.runs.checks import at_most_one, numbers_by_label
 
 log = logging.getLogger("kzoo")
-
-
-def numbers_by_label(flag: str, text: str, forms: str) -> float | dict[str, float]:
-    """Parses one number, or a list such as spam=5,ham=1. `forms` says what the flag takes, for the error."""
-    try:
-        if "=" not in text:
-            return float(text)
-        pieces = text.split("=")  # a label may hold commas
-        numbers, _, names = zip(*(piece.partition(",") for piece in pieces[1:]), strict=True)
-        if not names[-1].strip() and all(names[:-1]):
-            return dict(zip([pieces[0], *names], map(float, numbers), strict=False))
-    except ValueError:
-        pass
-    raise InputError(f"--{flag} takes {forms}, not {text!r}.")
 
 
 def decide(model: Any, options: DecisionOptions) -> None:

@@ -23,7 +23,7 @@ from recipes.jobs import distill_report
 from recipes.options.distill import DistillOptions
 from recipes.runs import batches, devices, folder, training
 from recipes.runs.budget import Budget
-from recipes.runs.checks import at_most_one, check_sizes, ignore, read_options, require
+from recipes.runs.checks import at_most_one, check_sizes, ignore, number_list, read_options, require
 from recipes.runs.folder import digest
 from recipes.runs.origin import Origin, encoders, generators, origin_of
 from recipes.runs.validation import Validation
@@ -112,10 +112,7 @@ def _check_flags(options: DistillOptions) -> None:
 
 
 def _kept_layers(text: str | None) -> tuple[int, ...]:
-    try:
-        return tuple(int(number) for number in text.split(",")) if text else ()
-    except ValueError:
-        raise InputError(f"--keep_layers takes numbers with commas between, as in 0,2,4, not {text!r}.") from None
+    return tuple(number_list("keep_layers", text, int, "0,2,4"))
 
 
 def _teacher(options: DistillOptions, strategy: tf.distribute.Strategy) -> tuple[Any, Stored]:

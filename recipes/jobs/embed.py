@@ -15,11 +15,12 @@ from kzoo.io import Examples, ParallelText, RetrievalSet, TextPairs, read_beir, 
 from kzoo.io.text.beir import is_beir
 from kzoo.models.config import require_memory
 from kzoo.tasks import Embedder
+from kzoo.tasks.ranking import scores_by_size
 from kzoo.training.cluster import is_chief
 from recipes.options.search import EmbedderOptions, NegativesOptions, VectorOptions
 from recipes.runs import batches, devices, folder, training
 from recipes.runs.budget import Budget
-from recipes.runs.checks import at_most_one, check_sizes, ignore, read_options, require
+from recipes.runs.checks import at_most_one, check_sizes, comma_list, ignore, number_list, read_options, require
 from recipes.runs.folder import digest
 from recipes.runs.origin import Origin, encoders, origin_of
 from recipes.runs.validation import Validation
@@ -97,7 +98,7 @@ def run(options: EmbedderOptions) -> None:
         # Save
         step = checkpoint.best_step if checkpoint.restore_best() else model.run.step
         after = validation.last if validation.last and step == model.run.step else model.score_data(valid)
-        cut = {str(size): _score_cut(model, valid, size) for size in sorted(model.matryoshka, reverse=True)}
+        cut = _scores_by_size(model, valid)
         if after[metric] < before[metric]:
             log.warning("Training lowered %s. Try a lower --learning_rate, or more pairs.", metric)
         results = {"step": step, **after, "before": before} | ({"dimensions": cut} if cut else {})
@@ -108,7 +109,7 @@ def run(options: EmbedderOptions) -> None:
 
 def _read(options: EmbedderOptions) -> tuple[Pairs, Pairs | RetrievalSet]:
     data, reading = options.data, read_options(options.data.reading)
-    columns = [name.strip() for name in (options.negatives.negative_column or "").split(",") if name.strip()]
+    columns = comma_list(options.negatives.negative_column)
 
     def read(part: str, table: str | None, source: str | None, target: str | None) -> Any:
         at_most_one(**{part: table, f"{part}_source": source or target})
@@ -173,10 +174,7 @@ def _arguments(options: VectorOptions, origin: Origin) -> dict[str, Any]:
     saved = {name: x for name, x in origin.saved.items() if origin.is_same_task and name not in ("kind", "attributes")}
     given = {name: value for name, value in dataclasses.asdict(options).items() if value is not None}
     if options.matryoshka is not None:
-        sizes = [size.strip() for size in options.matryoshka.split(",") if size.strip()]
-        if not all(map(str.isdecimal, sizes)):
-            raise InputError(f"--matryoshka takes sizes with commas between, as in 64,128, not {options.matryoshka!r}.")
-        given["matryoshka"] = list(map(int, sizes))
+        given["matryoshka"] = number_list("matryoshka", options.matryoshka, int, "64,128")
     if options.query_prefix or options.passage_prefix:  # a text with no prefix would be unlike any in training
         given["default_role"] = saved.get("default_role") or "query"
     return saved | given | {"seq_len": origin.seq_len, "normalize": True}
@@ -202,12 +200,14 @@ def _batches(model: Embedder, train: Pairs, size: int, options: EmbedderOptions)
     return data.unpacked() if options.budget.is_within(_SHORT_STEPS, _SHORT_MINUTES) else data
 
 
-def _score_cut(model: Embedder, valid: Any, size: int) -> Scores:
-    own, model.dimensions = model.dimensions, size
+def _scores_by_size(model: Embedder, valid: Any) -> dict[str, Scores]:
+    """A Matryoshka size may be above `dimensions`, so the vectors are embedded whole."""
+    dimensions, model.dimensions = model.dimensions, None
     try:
-        return model.score_data(valid)
+        found = scores_by_size(model._unit_vectors, valid, sorted(model.matryoshka, reverse=True))
     finally:
-        model.dimensions = own
+        model.dimensions = dimensions
+    return {str(size): scores for size, scores in found.items()}
 
 
 def _report(before: Scores, after: Scores, cut: dict[str, Scores], step: int | None) -> str:

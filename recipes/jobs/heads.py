@@ -13,7 +13,7 @@ from kzoo.tasks.task import DEFAULT_SEQ_LEN
 from kzoo.training.scores import METRICS, PROBABILITY_METRICS
 from recipes.options.common import ReadingOptions
 from recipes.options.training import HeadOptions
-from recipes.runs.checks import read_options
+from recipes.runs.checks import numbers_by_label, read_options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +130,7 @@ def head_class(task: str) -> type[Head]:
 def _parse_class_weights(text: str | None) -> Any:
     if text in (None, "balanced"):
         return text
-    try:
-        return {label: float(weight) for label, weight in (pair.rsplit("=", 1) for pair in str(text).split(","))}
-    except ValueError:
-        raise InputError(f"--class_weights takes balanced, or a list such as spam=5,ham=1, not {text!r}.") from None
+    forms = "balanced, or a list such as spam=5,ham=1"
+    if not isinstance(weights := numbers_by_label("class_weights", str(text), forms), dict):
+        raise InputError(f"--class_weights takes {forms}, not {text!r}.")
+    return weights

@@ -8,7 +8,7 @@ import kzoo
 from kzoo import InputError
 from kzoo.decoding.options import settle
 from kzoo.io import InputRow, ReadOptions, read_inputs
-from kzoo.io.images.labelled import picture_inputs
+from kzoo.io.images.labelled import image_inputs
 from kzoo.serving.lite import loading as lite
 from kzoo.tasks import Embedder
 from kzoo_lite.streaming import stop_strings
@@ -94,7 +94,7 @@ def read_model_inputs(
 ) -> Iterator[InputRow]:
     """The inputs that the model is to answer."""
     if (config := model.backbone.config).reads != "text":
-        return picture_inputs(source, config.size, reading, keep)
+        return image_inputs(source, config.size, reading, keep)
     paired = bool(reading.pair_column) if model.paired is None else model.paired
     strip, turns = not model.returns_offsets, model.turns
     return read_inputs(source, reading, paired=paired, keep_columns=keep, strip=strip, turns=turns)

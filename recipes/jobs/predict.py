@@ -24,7 +24,7 @@ from recipes.jobs.loading import decoding_arguments, embedding_arguments, load_f
 from recipes.options.common import Inputs
 from recipes.options.inference import PredictOptions
 from recipes.runs import files
-from recipes.runs.checks import at_most_one, read_options
+from recipes.runs.checks import at_most_one, comma_list, read_options
 
 log = logging.getLogger("kzoo")
 
@@ -40,7 +40,7 @@ def run(options: PredictOptions) -> None:
     arguments |= embedding_arguments(options.embedding, model, options.saved.model)
     at_most_one(source_column=reading.source_column, text_column=reading.text_column)
     reading = dataclasses.replace(reading, text_column=reading.text_column or reading.source_column)
-    keep = [name.strip() for name in options.keep_columns.split(",")] if options.keep_columns else []
+    keep = comma_list(options.keep_columns)
     groups = _answered(model, _inputs(model, options, read_options(reading), keep), options, arguments)
     if options.output:
         count = write_rows(options.output, itertools.chain.from_iterable(groups), reading.label_separator or ", ")

@@ -14,7 +14,7 @@ from kzoo_lite.streaming import json_line
 from recipes.cli import console
 from recipes.jobs.loading import embedding_arguments, load_for_text
 from recipes.options.search import SearchOptions
-from recipes.runs.checks import at_most_one, ignore, read_options
+from recipes.runs.checks import at_most_one, comma_list, ignore, read_options
 
 log = logging.getLogger("kzoo")
 
@@ -51,7 +51,7 @@ def _retriever(embedder: Embedder, options: SearchOptions) -> Retriever:
     if not options.corpus:
         ignore(options.command, ["keep_columns", "approximate", "text_column"], "is for indexing a --corpus")
         return Retriever.load(options.index or "", embedder, **shared)
-    keep = [name.strip() for name in options.keep_columns.split(",")] if options.keep_columns else []
+    keep = comma_list(options.keep_columns)
     rows = list(read_inputs(options.corpus, read_options(options.reading), keep_columns=keep))
     kept = [row for row in rows if row.text]
     log.info("Indexing %s documents%s", f"{len(kept):,}", f", of {len(rows):,} rows" * (len(kept) < len(rows)))

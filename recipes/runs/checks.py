@@ -2,7 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from kzoo import InputError
@@ -13,6 +14,7 @@ from recipes.options.runs import BatchOptions, BudgetOptions, DataOptions, Origi
 
 log = logging.getLogger("kzoo")
 
+_NAMED_NUMBER = re.compile(r"(.+?)=([^=,]+)(?:,|$)")  # A label may hold commas and equals signs.
 _FOR_TOKENS = "tokenizer", "vocab_size", "embeddings", "cased", "seq_len"
 _FOR_READING_TEXT = "windows", "pair_column", "batch_tokens", "source_prefix", "turns", "max_ratio", "documents"
 _FOR_TEXT_FILES = (
@@ -72,7 +74,27 @@ def read_options(options: ReadingOptions) -> ReadOptions:
 
 def train_weights(options: DataOptions) -> list[float] | None:
     text = options.train_weights
+    return None if text is None else number_list("train_weights", text, float, "3,1")
+
+
+def comma_list(text: str | None) -> list[str]:
+    return [name.strip() for name in (text or "").split(",") if name.strip()]
+
+
+def number_list(flag: str, text: str | None, kind: Callable[[str], Any], example: str) -> list[Any]:
     try:
-        return None if text is None else [float(weight) for weight in text.split(",")]
+        return [kind(number) for number in text.split(",")] if text else []
     except ValueError:
-        raise InputError(f"--train_weights takes numbers with commas between, as in 3,1, not {text!r}.") from None
+        raise InputError(f"--{flag} takes numbers with commas between, as in {example}, not {text!r}.") from None
+
+
+def numbers_by_label(flag: str, text: str, forms: str) -> float | dict[str, float]:
+    """Parses one number, or a list such as spam=5,ham=1. `forms` says what the flag takes, for the error."""
+    try:
+        if "=" not in text:
+            return float(text)
+        if not _NAMED_NUMBER.sub("", text).strip():
+            return {label: float(number) for label, number in _NAMED_NUMBER.findall(text)}
+    except ValueError:
+        pass
+    raise InputError(f"--{flag} takes {forms}, not {text!r}.")

@@ -10,7 +10,7 @@ import keras
 import kzoo
 from kzoo import InputError
 from kzoo.choices import learned_tokenizers
-from kzoo.formats.embeddings import width_of
+from kzoo.formats.embeddings import vector_size_of
 from kzoo.formats.huggingface.repository import is_hub_name
 from kzoo.formats.loading import load_tokenizer, open_model
 from kzoo.formats.stored import Stored, unbuildable
@@ -270,7 +270,7 @@ def _new_origin(
     config, embeddings = kzoo.models.preset_config(preset, **overrides), None
     if options.embeddings:
         embeddings = options.embeddings, read_options(reading)
-        width = width_of(*embeddings)
+        width = vector_size_of(*embeddings)
         if "embedding_width" in dataclasses.asdict(config) and "embedding_width" not in overrides:
             config = config.replace(embedding_width=width)
     seq_len = options.seq_len or min(family.seq_len, config.max_length)

@@ -122,7 +122,7 @@ def test_it_fits_and_writes_in_mixed_precision(name):
     losses = model.fit(inputs, np.roll(IDS, -1, axis=1), epochs=15, verbose=0).history["loss"]
     assert losses[-1] < losses[0] - 0.3
     assert np.isfinite(model.infer(["the cat"], max_new_tokens=3, precision="mixed_bfloat16")[0]["score"])
-    (traced,) = model._answerers.functions.values()
+    (traced,) = model._traces.functions.values()
     in_loops = [
         node for function in traced.graph.as_graph_def(add_shapes=True).library.function for node in function.node_def
     ]

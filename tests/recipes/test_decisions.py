@@ -12,7 +12,7 @@ import pytest
 from sklearn import metrics
 
 import kzoo
-from recipes.jobs.decisions import numbers_by_label
+from recipes.runs.checks import numbers_by_label
 from tests import toys
 from tests.processes import ROOT
 from tests.tasks.test_decisions import TEXTS, classifier, probabilities_of
@@ -158,9 +158,10 @@ def test_a_forgotten_label_separator_is_pointed_out(recipe, saved):
     assert "'praise, pets' is read as one label" in done.stderr and "--label_separator=','" in done.stderr
 
 
-def test_a_list_of_numbers_by_label_may_have_commas_in_its_labels():
+def test_a_list_of_numbers_by_label_may_have_commas_and_equals_signs_in_its_labels():
     assert numbers_by_label("flag", "a, b=0.1,c=2", "") == {"a, b": 0.1, "c": 2}
-    for text in ("a=", "a=0,3", "a=1=2", "a"):
+    assert numbers_by_label("flag", "<=50K=1,>50K=3", "") == {"<=50K": 1, ">50K": 3}
+    for text in ("a=", "a=0,3", "a=1,b", "a"):
         with pytest.raises(kzoo.InputError, match="--flag takes"):
             numbers_by_label("flag", text, "numbers")
 

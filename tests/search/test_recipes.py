@@ -65,6 +65,10 @@ def test_a_run_with_every_feature_resumes_to_the_same_weights(run):
     toys.assert_same_weights(toys.weights_of(model := kzoo.load(last)), expected)
     assert (model.query_prefix, model.default_role, tuple(model.matryoshka)) == ("good ", "query", (4, 8))
     assert json.loads(run("evaluate", "--model=run", "--data=set", "--dimensions=4").stdout)["passages"] == 30
+    trained = kzoo.load("run")
+    trained.dimensions = 4
+    expected = trained.score_data(kzoo.io.read_beir("set", split="dev"))
+    assert json.loads(Path("run/results.json").read_text())["dimensions"]["4"] == pytest.approx(expected)
 
 
 @pytest.mark.slow

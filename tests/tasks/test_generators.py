@@ -89,12 +89,12 @@ def test_stored_settings_are_the_defaults(translator, monkeypatch):
 def test_sampling_is_seeded_by_row_and_no_new_value_is_a_new_trace(lm):
     first = lm.generate(["a", "a", "the"], 20, temperature=5, seed=1)
     assert lm.generate("a", 20, temperature=5, seed=1) == first[0]
-    traces = len(lm._answerers.functions)
+    traces = len(lm._traces.functions)
     assert first[0] != first[1]
     assert lm.generate(["the cat", "the", "a"], 20, temperature=5, seed=1)[1:] == [first[2], first[0]]
     assert lm.generate("a", 20, temperature=5, seed=2) != first[0]
     assert lm.generate("a", 40, temperature=4) != lm.generate("a", 40, temperature=4)
-    assert len(lm._answerers.functions) == traces
+    assert len(lm._traces.functions) == traces
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ from scipy.special import log_softmax
 import kzoo
 from kzoo.io import Examples
 from kzoo.tasks import Classifier, MaskedLM
+from kzoo.tasks.targets import renumbered
 from tests import toys
 
 TEXTS = ["the film was very good and it was good", "bad", "", "a plot " * 200, "\ud800 \x00"]
@@ -205,7 +206,7 @@ def test_a_model_whose_numeric_labels_are_in_text_order_takes_the_default_data(m
     names = ["2", "10", "1"]
     table = {"text": ["cat", "dog", "cow"], "label": [[name] for name in names] if multi_label else names}
     model = Classifier(toys.backbone(layers=1), tokenizer, sorted(names), multi_label=multi_label)
-    data = model._renumbered(kzoo.data.classification(table, tokenizer, training=False))
+    data = renumbered(kzoo.data.classification(table, tokenizer, training=False), model.labels)
     targets = next(iter(data))[1].numpy()
     assert [model.labels[at] for at in (targets.argmax(1) if multi_label else targets)] == names
     assert model._check(data).labels == tuple(model.labels)

@@ -125,7 +125,7 @@ def frames_of(place: str, content: Any, is_clip: bool) -> Sequence[Any]:
     if array.dtype != np.uint8:
         if array.dtype.kind != "b" and not (array.min() >= -0.5 and array.max() < 256):
             raise InputError(f"{place} has pixels from {array.min():g} to {array.max():g}, not 0 to 255 or 0 to 1.")
-        fractions = pixels.as_shares(tf.constant(array[None], tf.int32 if array.dtype.kind in "ui" else tf.float32))
+        fractions = pixels.as_fractions(tf.constant(array[None], tf.int32 if array.dtype.kind in "ui" else tf.float32))
         array = np.clip(np.rint(255 * fractions.numpy()[0]), 0, 255).astype(np.uint8)
     array = array[..., None] if array.ndim == 2 + is_clip else array[..., :3]
     return list(array) if is_clip else [array]

@@ -86,7 +86,7 @@ def read_captions(source: Source, size: Size, options: ReadOptions = DEFAULT_OPT
     return pairs
 
 
-def picture_inputs(source: Source | None, size: Size, options: ReadOptions, keep: Sequence[str]) -> Iterator[InputRow]:
+def image_inputs(source: Source | None, size: Size, options: ReadOptions, keep: Sequence[str]) -> Iterator[InputRow]:
     """`read_inputs` for images or clips. Each row keeps its `input`, since nothing else matches it to its file."""
     samples = Sampler(options, len(size) == 3, None, "test", keep)(source)
     # Standard input may be typed, so it is not read ahead.

@@ -15,7 +15,7 @@ _ORIENTATIONS = b"\x01\x12\0\x03\0\0\0\x01\0", b"\x12\x01\x03\0\x01\0\0\0"
 _EXIF_BYTES = 4096
 
 
-def as_shares(pixels: Tensor) -> Tensor:
+def as_fractions(pixels: Tensor) -> Tensor:
     """Rows of pixels as float32 from 0 to 1. Whole numbers run to 255, as do the floats of a row that passes 2."""
     values = tf.cast(pixels, tf.float32)
     if pixels.dtype.is_integer:

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from kzoo import layers
 from kzoo.errors import InputError
-from kzoo.io.images.pixels import as_shares
+from kzoo.io.images.pixels import as_fractions
 from kzoo.layers.dropout import Dropout
 from kzoo.layers.part import Tensor
 from kzoo.models import xla
@@ -75,7 +75,7 @@ class PixelsConfig(BlocksConfig):
                 f"The model reads {self.reads} of {list(self.size)}, grey or with 3 channels last, not "
                 f"{list(pixels.shape[1:])}. Its infer() and kzoo.data resize them."
             )
-        values = (as_shares(tf.convert_to_tensor(pixels)) - self.pixel_mean) / self.pixel_std
+        values = (as_fractions(tf.convert_to_tensor(pixels)) - self.pixel_mean) / self.pixel_std
         values = values if values.shape.rank > 1 + len(self.size) else values[..., None]
         return tf.cast(values + tf.zeros(3), dtype)
 

@@ -18,6 +18,7 @@ from kzoo.data.cache import absolute, default_cache_dir
 from kzoo.errors import InputError
 from kzoo.io.storage.locks import one_builder
 from kzoo.io.storage.writing import read_if_present, write_files
+from kzoo.tasks import inference
 from kzoo.tasks.task import Task
 from kzoo.training.weights import named_weights
 
@@ -64,7 +65,7 @@ def outputs_by_length(
     batch_numbers = np.cumsum(lengths[order], dtype=np.int64) // _BATCH_TOKENS
     first = inputs_of(order[:1])
     specs = {name: tf.TensorSpec([None] * len(x.shape), x.dtype) for name, x in first.items()}
-    call = teacher._traced(("outputs", str(specs)), lambda inputs: teacher(inputs), [specs], precision)
+    call = inference.traced(teacher, ("outputs", str(specs)), lambda inputs: teacher(inputs), [specs], precision)
     for index in with_progress(np.split(order, np.flatnonzero(np.diff(batch_numbers)) + 1), len(order)):
         yield index, call(inputs_of(index)).numpy()
 

@@ -210,8 +210,7 @@ class Distiller(Task):
         data = unlabelled(*([text.decode(errors="replace") for text in column.numpy()] for column in columns))
         valid, split = arguments["validation_data"], arguments["validation_split"]
         if valid is None and split:
-            if not 0 < (kept := int(len(data) * (1 - split))) < len(data):
-                raise InputError(f"validation_split={split} of {len(data)} examples leaves none on one side.")
+            kept = strings.training_count(len(data), split)
             valid = self.make_dataset(data.take(range(kept, len(data))), batch_size=size, training=False)
             data = data.take(range(kept))
         batches = self.make_dataset(data, batch_size=size, seed=self.seed)
