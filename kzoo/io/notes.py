@@ -15,9 +15,15 @@ def listing(items: Collection[object], limit: int = 12) -> str:
     return ", ".join(str(item) for item in islice(items, limit)) + more
 
 
+def _shown(cell: object) -> str:
+    if isinstance(cell, tuple | list):  # a row's labels, or a question's answers
+        return f"[{listing([_shown(item) for item in cell], SHOWN)}]"
+    return repr(str(cell)[:80]) + "..." * (len(str(cell)) > 80)
+
+
 def show_start(name: str, rows: Sequence[Sequence[object]], count: int | None = None) -> None:
     """Logs the first rows as they were read, so that a wrong reading shows before any training."""
-    lines = [" | ".join(repr(str(x)[:80]) + "..." * (len(str(x)) > 80) for x in row) for row in rows[:2]]
+    lines = [" | ".join(map(_shown, row)) for row in rows[:2]]
     size = "" if count is None else f"{count:,} row{'s' * (count != 1)}; "
     log.info("%s: %sit starts:\n  %s", name, size, "\n  ".join(lines))
 

@@ -261,3 +261,12 @@ def test_the_readers_show_what_they_read(write, notes):
     assert notes.messages[-1].endswith("it starts:\n  'one \\x1b[0m'\n  'two'")
     pairs(write("a.tsv", bare(PAIRS)))
     assert notes.messages[-1].endswith(f"{TEXTS[1]!r} | {FRENCH[1]!r}")
+
+
+def test_several_labels_and_copied_columns_are_shown_plainly(write, notes):
+    tags = ["late, rude", "", "late", "rude"] * 3
+    path = write("a.csv", "id,text,tags\n" + table(zip(range(12), TEXTS, tags, strict=True)))
+    read_examples(path, ReadOptions(label_separator=","), target="labels")
+    assert notes.messages[-1].endswith(f"{TEXTS[0]!r} | ['late', 'rude']\n  {TEXTS[1]!r} | []")
+    list(read_inputs(path, keep_columns=["id"]))
+    assert notes.messages[-1] == f"{path}: text from column 'text'; copying column 'id'; unused: column 'tags'."

@@ -314,7 +314,7 @@ def label_column(table: Table, texts: Collection[int], numeric: bool) -> int:
 
 def note_columns(table: Table, notes: Notes, **roles: Sequence[int]) -> None:
     """Says which columns are used for what, and which are not."""
-    used = {f"{role.replace('_', ' ')} from": columns for role, columns in roles.items()}
+    used = {"copying" if role == "copies" else f"{role.replace('_', ' ')} from": own for role, own in roles.items()}
     used["unused:"] = [at for at in range(len(table.columns)) if not any(at in own for own in roles.values())]
     said = [f"{role} column {listing([repr(table.columns[at]) for at in own])}" for role, own in used.items() if own]
     notes.say(table.path, "; ".join(said) + ".")
