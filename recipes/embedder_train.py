@@ -23,6 +23,8 @@ def main(argv: Sequence[str]) -> int:
         without=["documents", "turns", "label_separator", "train_weights", "batch_tokens"],
         model=model_help("The encoder or the embedder to start from"),
         batch_size=batch_size_help("A larger batch gives each query more negatives. Default: 64 for each device."),
+        seq_len="The most tokens of a text that training and the trained model read. By default, an embedder trains "
+        "on the first 128 and keeps its own length, and any other model is treated as in bert_finetune.",
         text_column="The column of the queries, by name or number.",
         pair_column="The column of the passages.",
         label_column="The column of the scores, for scored pairs.",

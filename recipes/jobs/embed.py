@@ -16,6 +16,7 @@ from kzoo.io.text.beir import is_beir
 from kzoo.models.config import require_memory
 from kzoo.tasks import Embedder
 from kzoo.tasks.ranking import scores_by_size
+from kzoo.tasks.task import DEFAULT_SEQ_LEN
 from kzoo.training.cluster import is_chief
 from recipes.options.search import EmbedderOptions, NegativesOptions, VectorOptions
 from recipes.runs import batches, devices, folder, training
@@ -50,6 +51,11 @@ def run(options: EmbedderOptions) -> None:
     )
     if origin.config.reads != "text":
         raise InputError(f"embedder_train trains on pairs of texts, and this model reads {origin.config.reads}.")
+    seq_len = origin.seq_len
+    if origin.is_same_task and not options.origin.seq_len:
+        # Long texts are costly to train on, but an embedder that then read less of each document would search worse.
+        seq_len = min(origin.saved.get("seq_len", seq_len), origin.config.max_length)
+        origin = dataclasses.replace(origin, seq_len=min(seq_len, DEFAULT_SEQ_LEN))
     size = batches.batch_size(options.batches, options.step, options.folder, origin.seq_len, strategy, BATCH_SIZE)
     folder.check_early(options.folder)
 
@@ -68,7 +74,7 @@ def run(options: EmbedderOptions) -> None:
     )
 
     # Model
-    arguments = _arguments(options.vectors, origin)
+    arguments = _arguments(options.vectors, origin, seq_len)
     with strategy.scope():
         model = origin.make_task(arguments, options.seed, keep_head=origin.is_same_task)
     training.compile_task(model, options.optimizer, options.step, options.seed)
@@ -80,7 +86,7 @@ def run(options: EmbedderOptions) -> None:
         # Fit. A run that resumes has its first weights until then, so it scores and mines as it did at the start.
         log.info("Scoring the model as it is before training")
         before = model.score_data(valid)
-        data = _batches(model, train, size, options)
+        data = _batches(model, train, size, origin.seq_len, options)
         epoch = data.steps_per_epoch
         steps = epoch * min(_MOST_EPOCHS, math.ceil(_LEAST_STEPS / epoch))
         budget = Budget(options.budget, epoch, steps, len(valid) / size / 3)
@@ -169,7 +175,7 @@ def _metric(options: EmbedderOptions, valid: Pairs | RetrievalSet) -> str:
     return metric
 
 
-def _arguments(options: VectorOptions, origin: Origin) -> dict[str, Any]:
+def _arguments(options: VectorOptions, origin: Origin, seq_len: int) -> dict[str, Any]:
     """The embedder's settings. The loss compares cosines, so the trained model always normalizes."""
     saved = {name: x for name, x in origin.saved.items() if origin.is_same_task and name not in ("kind", "attributes")}
     given = {name: value for name, value in dataclasses.asdict(options).items() if value is not None}
@@ -177,10 +183,10 @@ def _arguments(options: VectorOptions, origin: Origin) -> dict[str, Any]:
         given["matryoshka"] = number_list("matryoshka", options.matryoshka, int, "64,128")
     if options.query_prefix or options.passage_prefix:  # a text with no prefix would be unlike any in training
         given["default_role"] = saved.get("default_role") or "query"
-    return saved | given | {"seq_len": origin.seq_len, "normalize": True}
+    return saved | given | {"seq_len": seq_len, "normalize": True}
 
 
-def _batches(model: Embedder, train: Pairs, size: int, options: EmbedderOptions) -> Any:
+def _batches(model: Embedder, train: Pairs, size: int, seq_len: int, options: EmbedderOptions) -> Any:
     most, mined = options.negatives.max_negatives, options.negatives.mine_negatives or 0
     if mined and isinstance(train, TextPairs):
         log.info("Mining hard negatives among the training passages")
@@ -192,11 +198,11 @@ def _batches(model: Embedder, train: Pairs, size: int, options: EmbedderOptions)
         query_prefix=model.query_prefix,
         passage_prefix=model.passage_prefix,
         max_negatives=most + mined,
-        seq_len=model.seq_len,
+        seq_len=seq_len,
         batch_size=size,
         fixed_shapes=bool(options.devices.tpu),
         seed=options.seed,
-    )
+    ).with_metadata(seq_len=model.seq_len)  # which fit gives to the model
     return data.unpacked() if options.budget.is_within(_SHORT_STEPS, _SHORT_MINUTES) else data
 
 

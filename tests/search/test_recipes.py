@@ -52,6 +52,18 @@ def test_the_guide(run):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("flags", "trained_on", "kept"), [([], 128, 200), (["--seq_len=150"], 150, 150)])
+def test_training_on_the_start_of_each_text_leaves_an_embedder_its_length(run, flags, trained_on, kept):
+    backbone = toys.backbone("bert-tiny", layers=1, max_length=256)
+    kzoo.save(kzoo.tasks.Embedder(backbone, toys.make_tokenizer(), seq_len=200), "base")
+    Path("long.csv").write_text("query,passage\n" + "".join(f"cat {at},{'cat ' * 160}{at}\n" for at in range(4)))
+    data = "--train=long.csv", "--valid=pairs.csv"
+    done = run("embedder_train", "--model=base", *data, "--steps=1", "--output_dir=run", *flags)
+    assert f"longer than {trained_on} tokens" in done.stderr
+    assert kzoo.load("run").seq_len == kept
+
+
+@pytest.mark.slow
 def test_a_run_with_every_feature_resumes_to_the_same_weights(run):
     write_beir(Path("set"))
     flags = ["--model=encoder", "--train=set", "--valid=set", "--batch_size=4", "--accumulate=2", "--lora_rank=2"]
