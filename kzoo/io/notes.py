@@ -1,7 +1,8 @@
 """What the readers tell the user about the choices they made."""
 
+import contextlib
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 
 log = logging.getLogger("kzoo")
@@ -26,6 +27,22 @@ def show_start(name: str, rows: Sequence[Sequence[object]], count: int | None = 
     lines = [" | ".join(map(_shown, row)) for row in rows[:2]]
     size = "" if count is None else f"{count:,} row{'s' * (count != 1)}; "
     log.info("%s: %sit starts:\n  %s", name, size, "\n  ".join(lines))
+
+
+@contextlib.contextmanager
+def messages_held() -> Iterator[list[logging.LogRecord]]:
+    """Holds back messages that would mislead, such as those of a reading of a file that is then given up."""
+    records: list[logging.LogRecord] = []
+
+    def hold(record: logging.LogRecord) -> bool:
+        records.append(record)
+        return False
+
+    log.addFilter(hold)
+    try:
+        yield records
+    finally:
+        log.removeFilter(hold)
 
 
 class Notes:

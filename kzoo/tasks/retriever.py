@@ -11,6 +11,7 @@ from typing import Any, Self, overload
 import numpy as np
 
 from kzoo.errors import InputError, require_positive
+from kzoo.io.notes import messages_held
 from kzoo.io.storage.manifest import Manifest
 from kzoo.io.storage.writing import json_bytes, read_if_present
 from kzoo.io.tables.table import plain
@@ -206,7 +207,8 @@ class Retriever:
         retriever._vectors = np.load(io.BytesIO(files[_VECTORS])) if _VECTORS in files else None
         probes = np.unique(np.linspace(0, len(entries) - 1, _PROBES, dtype=int))
         theirs = retriever._vectors[probes] if retriever._graph is None else np.array(retriever._graph.get(probes))
-        ours = retriever._embed_entries([retriever._texts[at] for at in probes])
+        with messages_held():  # a count of the long texts among these few would seem to be about the queries
+            ours = retriever._embed_entries([retriever._texts[at] for at in probes])
         if ours.shape != theirs.shape or not (ours * theirs).sum(axis=1).min() >= _SAME_MODEL:
             raise InputError(
                 f"The index in {path} was made by another model, or with other prefixes, dimensions or seq_len. Give "

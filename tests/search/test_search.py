@@ -192,6 +192,14 @@ def test_an_index_refuses_another_model_damage_and_users_files(model, tmp_path, 
         retriever.save(tmp_path / "index")
 
 
+def test_long_documents_are_reported_when_indexed_and_not_when_loaded(model, tmp_path, caplog):
+    Retriever(model, [*DOCUMENTS[:8], "cat " * 200]).save(tmp_path)
+    assert "1 of 9 texts are longer" in caplog.text
+    caplog.clear()
+    Retriever.load(tmp_path, model)
+    assert not caplog.records
+
+
 def test_the_stored_indexes_open():
     stored = kzoo.load(FIXTURES / "index_1/model")
     for name in ("exact", "approximate"):

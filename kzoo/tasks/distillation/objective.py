@@ -11,12 +11,12 @@ import tensorflow as tf
 from kzoo.data.dataset import Dataset
 from kzoo.errors import InputError
 from kzoo.io import ReadOptions, Source
+from kzoo.io.notes import messages_held
 from kzoo.io.options import DEFAULT_OPTIONS
 from kzoo.io.sources import describe
 from kzoo.layers.part import Tensor
 from kzoo.tasks.distillation.transfer_set import (
     TransferSet,
-    messages_held,
     read_texts,
     read_with_any_labels,
     unlabelled,

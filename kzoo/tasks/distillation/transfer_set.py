@@ -1,9 +1,8 @@
 """The texts on which a student learns from its teacher, with the labels that any of them have."""
 
-import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -76,22 +75,6 @@ def read_texts(source: Source, options: ReadOptions, paired: bool = False, turns
     if len(kept) < len(rows):
         log.warning("%s: skipped %s rows with an empty text.", describe(source), f"{len(rows) - len(kept):,}")
     return unlabelled([row.text for row in kept], [row.pair or "" for row in kept] if paired else None)
-
-
-@contextlib.contextmanager
-def messages_held() -> Iterator[list[logging.LogRecord]]:
-    """Collects what a reader says, which would mislead if that reading of the file is then given up."""
-    records: list[logging.LogRecord] = []
-
-    def hold(record: logging.LogRecord) -> bool:
-        records.append(record)
-        return False
-
-    log.addFilter(hold)
-    try:
-        yield records
-    finally:
-        log.removeFilter(hold)
 
 
 def read_with_any_labels(
