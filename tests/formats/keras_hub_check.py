@@ -30,6 +30,15 @@ ours = from_keras_hub(theirs)
 np.testing.assert_allclose(ours(inputs), theirs(inputs), atol=1e-4)  # the norm in its head has another epsilon
 np.testing.assert_allclose(to_keras_hub(ours)(inputs), theirs(inputs), atol=1e-6)
 
+# With small activations in the head, its epsilon decides the logits.
+theirs.masked_lm_head._intermediate_dense.set_weights([1e-3 * toys.normal(8, 8), np.zeros(8)])
+expected = theirs(inputs)
+np.testing.assert_array_equal(to_keras_hub(from_keras_hub(theirs))(inputs), expected)
+np.testing.assert_array_equal(theirs(inputs), expected)
+ours = kzoo.tasks.MaskedLM(toys.backbone("bert-mini"), toys.make_tokenizer())
+ours.transform.dense.kernel.assign(1e-2 * ours.transform.dense.kernel)
+np.testing.assert_allclose(to_keras_hub(ours)(inputs), ours(inputs), atol=1e-5)
+
 tokenizer = kzoo.tokenizers.ByteLevelBPE.train(toys.documents(5), 270)
 gpt = toys.randomised(kzoo.tasks.CausalLM(toys.backbone("gpt2", vocab_size=270), tokenizer), IDS)
 theirs = to_keras_hub(gpt)
