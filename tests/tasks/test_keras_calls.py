@@ -193,8 +193,10 @@ def test_every_backbone_freezes_its_embeddings_and_lowest_blocks(name):
 
 def test_a_huge_text_is_cut_before_it_is_tokenized(monkeypatch, caplog):
     model, seen = classifier(["a", "b"]), []
-    batch = kzoo.tasks.task.as_batch
-    monkeypatch.setattr("kzoo.tasks.task.as_batch", lambda config, texts: seen.extend(texts) or batch(config, texts))
+    batch = kzoo.tasks.inference.as_batch
+    monkeypatch.setattr(
+        "kzoo.tasks.inference.as_batch", lambda config, texts: seen.extend(texts) or batch(config, texts)
+    )
     huge, short = model.infer(["a cat " * 1_000_000, "a cat " * 5])
     assert huge == short and max(map(len, seen)) == model.max_bytes == 16_384 and "1 of 2 texts" in caplog.text
 
