@@ -312,10 +312,10 @@ def label_column(table: Table, texts: Collection[int], numeric: bool) -> int:
     return chosen[0]
 
 
-def note_columns(table: Table, notes: Notes, **roles: Sequence[int]) -> None:
+def note_columns(table: Table, notes: Notes, *, copies: Sequence[int] = (), **roles: Sequence[int]) -> None:
     """Says which columns are used for what, and which are not."""
-    used = {"copying" if role == "copies" else f"{role.replace('_', ' ')} from": own for role, own in roles.items()}
-    used["unused:"] = [at for at in range(len(table.columns)) if not any(at in own for own in roles.values())]
+    used = {f"{role.replace('_', ' ')} from": columns for role, columns in roles.items()} | {"copying": copies}
+    used["unused:"] = [at for at in range(len(table.columns)) if not any(at in own for own in used.values())]
     said = [f"{role} column {listing([repr(table.columns[at]) for at in own])}" for role, own in used.items() if own]
     notes.say(table.path, "; ".join(said) + ".")
 
